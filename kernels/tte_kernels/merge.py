@@ -183,8 +183,8 @@ def _merge_triton(
 ) -> None:
     from tte_kernels import merge_triton
 
-    schedule = (peak, peak_tensor, divergence, seen, ramp_samples, temperature, out)
-    merge_triton.update(adapter, ensemble, gate, *schedule)
+    schedule = (1 - peak, peak_tensor, divergence, seen, ramp_samples, temperature, out)
+    merge_triton.update(adapter, ensemble, gate, schedule, merge_triton.NO_SGD)
 
 
 @torch.library.custom_op(
@@ -213,6 +213,6 @@ def _sgd_merge_triton(
 ) -> None:
     from tte_kernels import merge_triton
 
-    schedule = (peak, peak_tensor, divergence, seen, ramp_samples, temperature, out)
+    schedule = (1 - peak, peak_tensor, divergence, seen, ramp_samples, temperature, out)
     sgd = (velocity, gradient, lr, lr_tensor, momentum, nesterov, source, anchor, anchor_tensor)
-    merge_triton.update(weights, ensemble, gate, *schedule, *sgd)
+    merge_triton.update(weights, ensemble, gate, schedule, sgd)
