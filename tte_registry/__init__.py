@@ -1,0 +1,60 @@
+"""Test-time adaptation: `adapt(model, "deyo")` predicts, then learns from each batch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tte_registry.ensemble import Ensemble
+from tte_registry.errors import TTEError
+
+if TYPE_CHECKING:
+    from tte_registry.adapter import Adapter, adapt
+    from tte_registry.engine.setup import Setup
+    from tte_registry.engine.stats import Stats
+    from tte_registry.engine.step import Step
+    from tte_registry.engine.structure import Layers
+    from tte_registry.hookspecs import hookimpl
+    from tte_registry.method import SGD, Adam, Method
+    from tte_registry.registry import list_methods, method_options
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "Adapter",
+    "Ensemble",
+    "Layers",
+    "Method",
+    "Setup",
+    "Stats",
+    "Step",
+    "TTEError",
+    "adapt",
+    "hookimpl",
+    "list_methods",
+    "method_options",
+]
+
+# These import torch, which takes seconds; `tte-registry --help` should not wait for it.
+_MODULES = {
+    "Adapter": "adapter",
+    "adapt": "adapter",
+    "Setup": "engine.setup",
+    "Stats": "engine.stats",
+    "Step": "engine.step",
+    "Layers": "engine.structure",
+    "hookimpl": "hookspecs",
+    "SGD": "method",
+    "Adam": "method",
+    "Method": "method",
+    "list_methods": "registry",
+    "method_options": "registry",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

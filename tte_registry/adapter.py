@@ -1,0 +1,278 @@
+"""`adapt`, and the adapter that it returns."""
+
+import copy
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from hashlib import sha256
+from pathlib import Path
+from threading import RLock
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+from tte_kernels import Backend, resolve_backend
+from tte_registry import storage
+from tte_registry.engine.batch import Batch
+from tte_registry.engine.batch_norm import NormStats, stored_statistics
+from tte_registry.engine.core import Engine
+from tte_registry.engine.head import Signature
+from tte_registry.engine.hooks import Hooks
+from tte_registry.engine.network import Network, Precision
+from tte_registry.engine.ranks import Ranks
+from tte_registry.engine.runner import Runner
+from tte_registry.engine.settings import (
+    Execution,
+    Settings,
+    checked_classes,
+    checked_lr,
+    choose_ensemble,
+    choose_optimizer,
+    method_parameters,
+    name_of_head,
+)
+from tte_registry.engine.sharing import share_weights
+from tte_registry.engine.state import refuse_if_claimed
+from tte_registry.engine.stats import Stats
+from tte_registry.engine.structure import Choice, choose_parameters, find_layers
+from tte_registry.ensemble import Ensemble
+from tte_registry.errors import TTEError, require_choice
+from tte_registry.registry import MethodSpec, create_methods
+
+
+@torch.inference_mode(False)
+def adapt(
+    model: nn.Module,
+    method: MethodSpec,
+    *,
+    ensemble: bool | Ensemble | None = None,
+    lr: float | None = None,
+    seed: int = 0,
+    precision: Precision | None = None,
+    backend: Backend = "auto",
+    norm_stats: NormStats = "auto",
+    episodic: bool = False,
+    parameters: Choice | Iterable[Choice] | None = None,
+    head: str | nn.Module | None = None,
+    classes: Iterable[int] | None = None,
+    compile: bool = False,
+    execution: Execution = "auto",
+    distributed: "bool | torch.distributed.ProcessGroup" = False,
+    **options: Any,
+) -> "Adapter":
+    """Make a model that predicts, and then learns from each batch. `model` is never changed.
+
+    Args:
+        model: On its final device. The adapter shares the storage of its weights.
+        method: A name, names joined by "+", a `Method`, or a list of those.
+        ensemble: TTE's settings, or whether to use it. By default on, if the method can take it.
+        lr: The learning rate, unscaled. By default it follows the architecture and batch size.
+        seed: Of every random draw.
+        precision: Of the network's passes; by default the model's own. The state stays fp32.
+        backend: Of TTE's kernels. "auto" is Triton on a GPU, and PyTorch elsewhere.
+        norm_stats: BatchNorm's statistics. "auto" takes the batch's only as far as is safe.
+        episodic: Start each batch from the source, and predict after its update.
+        parameters: What to adapt instead of the method's choice: parameters, modules, or names
+            of either, with wildcards.
+        head: The layer whose input is the features, if it is not the last linear one.
+        classes: The indices of the only classes that compete. Logits have those columns.
+        compile: Run the network's passes through `torch.compile`.
+        execution: "auto" replays a CUDA graph where it can, and otherwise runs "compacted".
+        distributed: Share one stream and one state with all ranks, or with those of a group.
+        options: For the method.
+    """
+    if not isinstance(model, nn.Module):
+        raise TTEError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    if precision is not None:
+        require_choice("precision", precision, get_args(Precision))
+    hooks = Hooks(create_methods(method, options))
+    for named in hooks.methods:
+        refuse_if_claimed(named.name, named.method)
+
+    twins: dict[int, Any] = {}
+    plain = share_weights(model, twins=twins)
+    layers = find_layers(plain)
+    if parameters is None:
+        names = method_parameters(hooks, layers)
+    else:
+        choices = [parameters] if isinstance(parameters, Choice) else parameters
+        names = choose_parameters(plain, [twins.get(id(choice), choice) for choice in choices])
+    chosen = choose_ensemble(ensemble, hooks, layers)
+    optimizer = choose_optimizer(hooks, layers, ensemble=chosen is not None)
+    settings = Settings(chosen, optimizer, seed, backend, norm_stats, episodic, execution)
+    network = Network(
+        plain,
+        names,
+        precision=precision,
+        classes=checked_classes(classes),
+        head=name_of_head(plain, twins.get(id(head), head)),
+        compile=compile,
+    )
+    try:
+        resolve_backend(backend, network.device)
+    except (ValueError, RuntimeError) as error:
+        raise TTEError(str(error)) from error
+    return Adapter(Engine(network, hooks, layers, Ranks(distributed), settings), checked_lr(lr))
+
+
+class Adapter:
+    """Call it as you would call the model. It returns float32 logits, and is safe for threads."""
+
+    def __init__(self, engine: Engine, lr: float | None) -> None:
+        self._engine = engine
+        self._runner = Runner(engine, lr)
+        self._lock = RLock()
+        self._stream: torch.cuda.Stream | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Predict, then learn from the batch. After an exception, the state is as it was."""
+        with self._turn():
+            return self._runner.step(Batch.of(args, kwargs))
+
+    def predict(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Predict without learning."""
+        with self._turn():
+            return self._runner.predict(Batch.of(args, kwargs))
+
+    def capture_refusal(self, *args: Any, **kwargs: Any) -> str | None:
+        """Why a step on such a batch cannot be a CUDA graph, or None. It needs no GPU to tell."""
+        with self._turn():
+            return self._runner.capture_refusal(Batch.of(args, kwargs))
+
+    @property
+    def lr(self) -> float | None:
+        """The learning rate, or None while it follows the architecture and the batch size."""
+        return self._runner.lr
+
+    @lr.setter
+    def lr(self, lr: float | None) -> None:
+        self._runner.lr = checked_lr(lr)
+
+    @property
+    def stats(self) -> Stats:
+        """Reading them waits for a GPU to finish."""
+        with self._turn():
+            self._engine.meters.report()
+            return self._engine.meters.read()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Every setting as it was resolved, ready for JSON."""
+        engine = self._engine
+        options = {
+            name: value
+            if isinstance(value, bool | int | float | str | None)
+            else type(value).__name__
+            for named in engine.hooks.methods
+            for name, value in named.options.items()
+        }
+        settings = asdict(engine.settings)
+        settings["optimizer"]["kind"] = type(engine.settings.optimizer).__name__
+        return {
+            "method": engine.hooks.name,
+            "options": options,
+            "lr": self.lr,
+            "precision": engine.network.precision
+            or str(engine.network.dtype).removeprefix("torch."),
+            "compile": engine.network.compiled,
+            "adapted_values": len(engine.weights),
+            **settings,
+        }
+
+    def reset(self) -> None:
+        """Become what a new adapter would be, counters and random draws included."""
+        with self._turn():
+            self._engine.state.reset()
+            self._runner.state_was_replaced()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A copy, on the CPU, of everything that steps have changed."""
+        with self._turn():
+            engine = self._engine
+            state = {name: t.to("cpu", copy=True) for name, t in engine.state.tensors.items()}
+            state["header"] = storage.header(self._identity())
+            if engine.signature is not None:
+                state["signature"] = storage.encode(asdict(engine.signature))
+            return state
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Continue from a state of the same model and method. A refused one changes nothing."""
+        with self._turn():
+            storage.check_header(state, self._identity())
+            engine = self._engine
+            tensors = {name: t for name, t in state.items() if name not in storage.TEXT_ENTRIES}
+            if "signature" not in state:  # Saved before any batch, so K was not yet known.
+                tensors = dict(engine.state.initial) | tensors
+            elif engine.signature is None:
+                engine.set_up(_signature(state["signature"]))
+            engine.state.load(tensors)
+            self._runner.state_was_replaced()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the state as safetensors. The file is replaced whole or not at all."""
+        storage.write(Path(path), self.state_dict())
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        state = storage.read(Path(path))
+        try:
+            self.load_state_dict(state)
+        except TTEError as error:
+            raise TTEError(f"cannot load {path}: {error}") from error
+
+    def export(self, weights: Literal["predicting", "adapter"] = "predicting") -> nn.Module:
+        """A plain copy of the model with the weights that predict, or with the adapter's own.
+
+        Its BatchNorm layers store a moving average of the statistics that recent steps used.
+        """
+        require_choice("weights", weights, ("predicting", "adapter"))
+        with self._turn(), torch.no_grad():
+            engine = self._engine
+            model = copy.deepcopy(engine.network.plain)
+            flat = engine.weights if weights == "adapter" else engine.predicting_weights
+            for name, value in engine.network.parameters(flat).items():
+                model.get_parameter(name).copy_(value)
+            if engine.statistics is not None:
+                stored = stored_statistics(model)
+                torch._foreach_copy_(stored, engine.statistics.split([len(t) for t in stored]))
+            return model
+
+    def __repr__(self) -> str:
+        engine = self._engine
+        ensemble = " with TTE" if engine.settings.ensemble else ""
+        return f"<Adapter: {engine.hooks.name}{ensemble} on {len(engine.weights):,} values>"
+
+    def _identity(self) -> dict[str, Any]:
+        network = self._engine.network
+        chosen = sha256(" ".join(network.names).encode()).hexdigest()[:8]
+        return {
+            "method": self._engine.hooks.name + ("+TTE" if self._engine.settings.ensemble else ""),
+            "model": f"weights {network.fingerprint}",
+            "set of adapted parameters": f"{len(network.source)} values ({chosen})",
+            "set of classes": network.classes
+            and sha256(bytes(str(network.classes), "ascii")).hexdigest()[:8],
+        }
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """One caller at a time, whatever gradient mode, autocast or CUDA stream it is under."""
+        device = self._engine.network.device
+        with self._lock, torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
+            if torch.amp.is_autocast_available(device.type):
+                stack.enter_context(torch.autocast(device.type, enabled=False))
+            if device.type == "cuda":
+                stack.enter_context(torch.cuda.device(device))
+                stream = torch.cuda.current_stream()
+                if self._stream is not None and self._stream != stream:
+                    stream.wait_stream(self._stream)
+                self._stream = stream
+            yield
+
+
+def _signature(entry: Tensor) -> Signature:
+    try:
+        fields = storage.decode(entry).items()
+        return Signature(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields})  # type: ignore[arg-type]
+    except (ValueError, TypeError, AttributeError) as error:
+        raise TTEError(f"the state is damaged: {error}") from error

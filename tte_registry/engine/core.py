@@ -1,0 +1,234 @@
+"""The adaptation step, written once. It runs masked or compacted: see `Context.may_hold`."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tte_registry.engine.batch import Batch
+from tte_registry.engine.batch_norm import Statistics, automatic_share, stored_statistics
+from tte_registry.engine.draws import Draws
+from tte_registry.engine.ensembling import Ensembling
+from tte_registry.engine.head import Signature
+from tte_registry.engine.hooks import Expect, Hooks
+from tte_registry.engine.network import Network, flatten
+from tte_registry.engine.objective import Objective
+from tte_registry.engine.optimizer import Merge, flat_optimizer
+from tte_registry.engine.passes import Request
+from tte_registry.engine.ranks import Place, Ranks
+from tte_registry.engine.settings import Settings
+from tte_registry.engine.setup import Setup
+from tte_registry.engine.state import State, only_if, refuse_if_claimed
+from tte_registry.engine.stats import Meters
+from tte_registry.engine.step import Context, Step
+from tte_registry.engine.structure import Layers
+from tte_registry.engine.watch import Watch
+
+
+class Plan(NamedTuple):
+    """All that the host decides about a step. Each plan has its own captured graph."""
+
+    place: Place
+    masked: bool = False
+    taped: bool = False
+    watched: bool = False
+    padding: bool = False
+    """The batch is one stand-in row, on a rank that has none."""
+
+
+class Engine:
+    def __init__(
+        self, network: Network, hooks: Hooks, layers: Layers, ranks: Ranks, settings: Settings
+    ) -> None:
+        self.network, self.hooks, self.layers = network, hooks, layers
+        self.ranks, self.settings = ranks, settings
+        self.state = state = State(network.device)
+        self.meters = Meters(state, ranks)
+        self.weights = state.add("weights", network.source)
+        self.lr = torch.zeros((), device=network.device)
+        self.signature: Signature | None = None
+        self._seed = state.add(
+            "seed", torch.tensor(settings.seed, device=state.device), learnt=False
+        )
+        self._optimizer = flat_optimizer(settings.optimizer, state, self.weights, settings.backend)
+
+        ensemble = settings.ensemble
+        self._ensembling = ensemble and Ensembling(
+            ensemble, state, self.meters, network.source, settings.backend
+        )
+        self.watch = Watch(state) if ensemble and ensemble.watch and not settings.episodic else None
+
+        shares = {"batch": 1.0, "source": 0.0, "auto": hooks.first("tte_statistics")}
+        self._fixed_share = shares[settings.norm_stats] if network.has_batch_norm else 0.0
+        if network.lacks_statistics:
+            self._fixed_share = 1.0
+        stored = stored_statistics(network.plain) if self._fixed_share != 0 else []
+        self.statistics = state.add("statistics", flatten(stored, state.device)) if stored else None
+        """A moving average of BatchNorm's statistics as they were used, for `export`."""
+
+    @property
+    def predicting_weights(self) -> Tensor:
+        averaged = self._ensembling.weights if self._ensembling else None
+        return self.weights if averaged is None or self.settings.episodic else averaged
+
+    def set_up(self, signature: Signature) -> None:
+        self.network.set_up(signature)
+        for name, method, _ in self.hooks.methods:
+            refuse_if_claimed(name, method)
+        with torch.enable_grad():
+            self.hooks.call("tte_setup", setup=Setup(self.network, self.layers, self._observe))
+        for place, named in enumerate(self.hooks.methods):
+            self.state.claim_buffers(f"method.{place}", named.method)
+        self.meters.set_up(signature.num_classes)
+        if self._ensembling:
+            self._ensembling.set_up(signature)
+        if self.watch:
+            self.watch.set_up(signature.num_classes)
+        self.signature = signature
+
+    def predict(self, batch: Batch) -> Tensor:
+        """Logits without learning, on this rank alone. The caller undoes changes to buffers."""
+        with self._begin(batch, Plan(Place(0, len(batch)))) as (context, request):
+            context.ranks = Ranks()
+            return self._answer(Step(context, replace(request, weights=self.predicting_weights)))
+
+    def step(self, batch: Batch, plan: Plan) -> Tensor:
+        if self.settings.episodic:
+            self.state.recover()
+        with self._begin(batch, plan) as (context, request):
+            if self.hooks.owns_step:
+                logits = self._delegate(context, request)
+            elif self.hooks.has_loss:
+                logits = self._predict_and_learn(context, request, plan)
+            else:
+                logits = self._answer(Step(context, request))
+            self.state.settle_buffers()
+            self.meters.count_batch(logits, plan.place.batch_size)
+            return logits
+
+    def _predict_and_learn(self, context: Context, request: Request, plan: Plan) -> Tensor:
+        # Batch statistics tie rows together: every row's pass then shapes the gradient.
+        learning = replace(
+            request, grad=True, taped=plan.taped and not request.statistics.ties_rows
+        )
+        if self._ensembling:
+            student, predictor = self._ensembling.passes(context, learning)
+        else:
+            student = predictor = Step(context, learning)
+        logits = None if self.settings.episodic else self._answer(predictor)
+
+        context.objective = objective = Objective(self.hooks, self._ensembling, predictor)
+        final = objective.select(student)
+        self._learn(objective, student, final)
+        if logits is None:
+            logits = self._answer(Step(context, request.unrecorded()))
+
+        self.state.settle_buffers()
+        resets = list(self.hooks.answers("tte_reset", Expect((), boolean=True), step=final))
+        alarms = [self.watch.alarm(predictor)] if self.watch and plan.watched else []
+        for counter, flags in (("resets", resets), ("rollbacks", alarms)):
+            if flags and context.may_hold(flag := torch.stack(flags).any()):
+                self.state.recover(flag)
+                self.meters[counter].add_(flag)
+        return logits
+
+    def _learn(self, objective: Objective, student: Step, final: Step) -> None:
+        context, meters = student._context, self.meters
+        selected = final.count()
+        meters["selected_share"].copy_(selected / final.count(student.valid).clamp_min(1))
+        learns = selected > 0
+        if context.may_hold(learns):
+            loss = objective(final)
+            gradient = final.gradient(loss)
+            finite = gradient.sum().isfinite()
+            meters["overflows"].add_(learns & ~finite)
+            learns = learns & finite
+        meters["skips"].add_(~learns)
+        if not context.may_hold(learns):
+            return
+
+        gate = learns if context.masked else None
+        merge = Merge()
+        if self._ensembling:
+            divergence = final.mean(objective.divergence(student).detach())
+            merge = self._ensembling.merge(divergence, context.place.batch_size, gate)
+            self._ensembling.update_bias(student, gate)
+        lr = self.lr * self.watch.trust if self.watch else self.lr
+        self._optimizer.step(gradient, lr, gate, merge)
+        meters["selected_samples"].add_(selected * learns)
+        meters["loss"].copy_(torch.where(learns, loss.detach(), meters["loss"]))
+
+        if self.hooks.has("tte_update"):
+            weights = [self.weights] if self.hooks.takes("tte_update", "weights") else []
+            with only_if(gate, self.state.method_buffers + weights):
+                self.hooks.call("tte_update", step=final, weights=self.weights)
+                self.state.settle_buffers()
+
+    def _answer(self, step: Step) -> Tensor:
+        """The logits to return, in the model's own layout."""
+        logits = step._output.detach()
+        if self.hooks.has("tte_predict"):
+            rows = self.hooks.first("tte_predict", Expect(step.logits.shape), step=step)
+            if rows is not None:
+                logits = rows.detach().reshape(logits.movedim(1, -1).shape).movedim(-1, 1)
+        return torch.where(step._as_output(step.valid), logits, torch.nan)
+
+    def _delegate(self, context: Context, request: Request) -> Tensor:
+        """Hand the finite rows to a method that owns its step."""
+        index = request.rows.nonzero().flatten()
+        num_classes = self.network.signature.num_classes
+        logits = self.lr.new_full((len(request.batch), num_classes), torch.nan)
+        if len(index):
+            request = replace(request, batch=request.batch.take(index), rows=request.rows[index])
+            step, expect = Step(context, request.unrecorded()), Expect((len(index), num_classes))
+            logits[index] = self.hooks.first("tte_step", expect, step=step, weights=self.weights)
+        return logits.detach()
+
+    def _descend(self, gradient: Tensor) -> None:
+        if gradient.sum().isfinite():
+            self._optimizer.step(gradient, self.lr, None, Merge())
+        else:
+            self.meters["overflows"].add_(1)
+            self.meters["skips"].add_(1)
+
+    @contextmanager
+    def _begin(self, batch: Batch, plan: Plan) -> Iterator[tuple[Context, Request]]:
+        context = self._context(plan)
+        with closing(context), torch.no_grad():
+            yield context, self._request(batch, plan)
+
+    def _context(self, plan: Plan) -> Context:
+        index = self.meters["steps"]
+        draws = Draws(self._seed, index, plan.place.first_row)
+        return Context(
+            self.network,
+            self.hooks,
+            self.ranks,
+            plan.place,
+            draws,
+            index,
+            plan.masked,
+            self._descend,
+        )
+
+    def _request(self, batch: Batch, plan: Plan) -> Request:
+        batch, rows = batch.cast(self.network.dtype).cleaned()
+        if plan.padding:
+            rows = torch.zeros_like(rows)
+        share: float | Tensor | None = self._fixed_share
+        if share is None:
+            share = automatic_share(rows)
+            share = share if plan.masked else float(share)
+        as_prior = self._fixed_share is not None
+        return Request(
+            batch, self.weights, rows, Statistics(share, as_prior, record=self.statistics)
+        )
+
+    def _observe(self, batch: Batch, grad: bool) -> Step:
+        """A pass of the source model over source data, which every rank reads whole."""
+        plan = Plan(Place(0, len(batch)))
+        request = replace(self._request(batch, plan).unrecorded(), grad=grad)
+        return Step(replace(self._context(plan), ranks=Ranks()), request)

@@ -1,0 +1,83 @@
+"""Test-Time Ensemble's part in a step: dropout, the de-biased KL, the merge and the bias."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+import tte_kernels
+from tte_kernels import AdaptiveMomentum, Backend
+from tte_registry.engine.head import Signature
+from tte_registry.engine.optimizer import Merge
+from tte_registry.engine.passes import Request
+from tte_registry.engine.state import State
+from tte_registry.engine.stats import Meters
+from tte_registry.engine.step import Context, Step
+from tte_registry.ensemble import Ensemble
+
+ANCHOR_SAMPLES = 64
+
+
+class Ensembling:
+    def __init__(
+        self, settings: Ensemble, state: State, meters: Meters, source: Tensor, backend: Backend
+    ) -> None:
+        self.settings = settings
+        self._state, self._meters, self._source, self._backend = state, meters, source, backend
+        self.weights = None if settings.single_pass else state.add("ensemble.weights", source)
+        if settings.averaging == "swa":
+            self._updates = state.zeros("ensemble.updates", dtype=torch.int64)
+
+    def set_up(self, signature: Signature) -> None:
+        self._bias = self._state.zeros("ensemble.bias", signature.num_classes)
+
+    def passes(self, context: Context, request: Request) -> tuple[Step, Step]:
+        """The adapter's pass, under dropout, and the teacher's, which predicts."""
+        dropout, signature = self.settings.dropout, context.network.signature
+        keep = None
+        if dropout and signature.head is not None:
+            draws = context.draws.per_row(len(request.batch), signature.feature_shape)
+            keep = (draws >= dropout) / (1 - dropout)
+        if self.weights is None:
+            student = Step(context, replace(request, keep=keep))
+            return student, student._without_dropout()
+        teacher = Step(context, replace(request, weights=self.weights, grad=False, taped=False))
+        return Step(context, replace(request.unrecorded(), keep=keep)), teacher._evaluated()
+
+    def divergence(self, student: Step, teacher: Step) -> Tensor:
+        """Per row: KL(student ‖ de-biased teacher), or the variant that an ablation asks for."""
+        settings = self.settings
+        target = teacher._output, self._bias, settings.debias_strength
+        if settings.divergence == "forward":
+            log_target = tte_kernels.debias(*target, cap=settings.cap).log_softmax(1)
+            gaps = (log_target - student._output.log_softmax(1)).nan_to_num(0.0)
+            return (log_target.exp() * gaps).sum(1).flatten()
+        kl = tte_kernels.reverse_kl(student._output, *target, self._backend, cap=settings.cap)
+        return kl.flatten()
+
+    def merge(self, divergence: Tensor, batch_size: int, gate: Tensor | None) -> Merge:
+        """`divergence` is the mean over the rows that enter the update."""
+        anchor = 1 - (1 - self.settings.anchor) ** (batch_size / ANCHOR_SAMPLES)
+        momentum = None if self.weights is None else self._momentum(divergence, gate)
+        return Merge(self._source if anchor else None, anchor, self.weights, momentum)
+
+    def update_bias(self, student: Step, gate: Tensor | None) -> None:
+        logits = student._output.detach()
+        mask: Tensor | None = student._as_output(student.valid).squeeze(1)
+        if student._context.ranks.size > 1:
+            rows = student.logits.detach().nan_to_num(neginf=0.0)
+            logits, mask = student.mean(rows, student.valid).unsqueeze(0), None
+        momentum = self.settings.bias_momentum
+        tte_kernels.update_bias_(self._bias, logits, momentum, self._backend, mask=mask, gate=gate)
+
+    def _momentum(self, divergence: Tensor, gate: Tensor | None) -> Tensor | AdaptiveMomentum:
+        settings, gauge = self.settings, self._meters["momentum"]
+        if settings.averaging == "swa":
+            self._updates += 1 if gate is None else gate
+            members = self._updates // settings.swa_interval
+            joins = self._updates % settings.swa_interval == 0
+            return gauge.copy_(torch.where(joins, members / (members + 1), 1.0))
+        assert settings.temperature is not None
+        temperature = settings.temperature if settings.averaging == "adaptive" else torch.inf
+        seen, peak = self._meters["samples"], settings.ensemble_momentum
+        return AdaptiveMomentum(divergence, seen, peak, settings.ramp_samples, temperature, gauge)

@@ -1,0 +1,124 @@
+"""Faster matrix products on a CPU, for linear layers whose weights do not learn."""
+
+from functools import cache
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# Below this many multiplications, calling another library costs more than it saves.
+SMALLEST_PRODUCT = 2**21
+SMALLEST_INT8_LAYER = 2**14
+
+
+class Product(Protocol):
+    def forward(self, x: Tensor) -> Tensor: ...
+
+    def backward(self, gradient: Tensor) -> Tensor: ...
+
+
+class FrozenProduct(torch.autograd.Function):
+    """The gradient of a frozen layer needs no activation, so none is saved."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, product: Product) -> Tensor:
+        ctx.product = product
+        return product.forward(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.product.backward(gradient), None
+
+
+class OneDNN:
+    """fp32 through oneDNN, on the layer's own weights."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        self.layer = layer
+
+    def __call__(self, x: Tensor) -> Tensor:
+        weight, bias = self.layer.weight, self.layer.bias
+        small = x.numel() * len(weight) < SMALLEST_PRODUCT
+        if small or weight.requires_grad or (bias is not None and bias.requires_grad):
+            return F.linear(x, weight, bias)
+        return FrozenProduct.apply(x, _OneDNNProduct(weight, bias))
+
+
+class _OneDNNProduct:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight, self.bias = weight, bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(gradient, self.weight.t(), None, "none", [], "")
+
+
+class Int8:
+    """One int8 copy of the weights serves both directions; each row has its own scale."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        self.weight, scale = _quantise(layer.weight)
+        self.scale, self.bias = scale.flatten(), layer.bias
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return FrozenProduct.apply(x, self)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return int8_product(x, self.weight.t(), None, self.scale, self.bias)
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        return int8_product(gradient, self.weight, self.scale, None, None)
+
+
+def _quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
+    peak = torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True))
+    scale = peak.clamp_min(1e-30) / 127
+    return (rows * scale.reciprocal()).round_().to(torch.int8), scale
+
+
+@torch.library.custom_op("tte_registry::int8_product", mutates_args=())
+def int8_product(
+    x: Tensor, weight: Tensor, before: Tensor | None, after: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    """((x · before) @ weight) · after + bias. One operator, so that a tape can skip all of it."""
+    rows = x.reshape(-1, x.shape[-1])
+    quantised, row_scale = _quantise(rows if before is None else rows * before)
+    output = x.new_empty(*x.shape[:-1], weight.shape[1])
+    flat = output.view(len(rows), -1).copy_(torch._int_mm(quantised, weight)).mul_(row_scale)
+    if after is not None:
+        flat.mul_(after) if bias is None else torch.addcmul(bias, flat, after, out=flat)
+    return output
+
+
+@int8_product.register_fake
+def _(x: Tensor, weight: Tensor, *scales: Tensor | None) -> Tensor:
+    return x.new_empty(*x.shape[:-1], weight.shape[1])
+
+
+@cache
+def onednn_is_faster() -> bool:
+    """PyTorch sends fp32 products to MKL, which reaches half of oneDNN's rate on AMD's cores."""
+    if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+        return False
+    return "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+
+
+def speed_up_linear_layers(model: nn.Module, adapted: set[nn.Module], *, int8: bool) -> None:
+    layers = [
+        layer
+        for layer in model.modules()
+        if type(layer) is nn.Linear
+        and type(layer.weight) is nn.Parameter
+        and layer.weight.dtype == torch.float32
+        and "forward" not in vars(layer)
+    ]
+    for layer in layers:
+        large = layer.weight.numel() >= SMALLEST_INT8_LAYER
+        # The last layer is usually the head: little work, and rounding there reaches the logits.
+        if int8 and large and layer not in adapted and layer is not layers[-1]:
+            vars(layer)["forward"] = Int8(layer)
+        elif onednn_is_faster():
+            vars(layer)["forward"] = OneDNN(layer)
