@@ -17,9 +17,9 @@ from tte_kernels import _common
 
 RULED_OUT = tl.constexpr(_common.RULED_OUT)
 
-# Values per program: 8 for each thread of 8 warps, which leaves no kernel short of registers.
-TILE = 2048
 WARPS = 8
+THREADS = 32 * WARPS
+TILE = 4 * THREADS  # values per program; twice as many make the KL spill registers
 
 
 def as_planes(logits: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from tte_kernels._common_triton import (
 )
 
 MAX_BLOCK_CLASSES = 32
-MAX_SERIAL_TILES = 64  # at least 4,096 rows
+MAX_SERIAL_TILES = 128  # at least 4,096 rows
 MIN_TILES_PER_CHUNK = 8
 MAX_CHUNKS = 1024  # their sums must fit in MAX_SERIAL_TILES
 
@@ -51,7 +51,9 @@ def update(
         return
     chunks = min(tiles // MIN_TILES_PER_CHUNK, MAX_CHUNKS)
     sums, counts = bias.new_empty(chunks, classes), bias.new_empty(chunks, dtype=torch.int64)
-    launch(_bias_kernel, (chunks, class_tiles), *inputs, sums, counts, None, 0, 0.0, None, None, **tile)
+    launch(
+        _bias_kernel, (chunks, class_tiles), *inputs, sums, counts, None, 0, 0.0, None, None, **tile
+    )
     update(bias, sums, counts, momentum, momentum_tensor, gate)
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from tte_kernels import kl
 from tte_kernels._common_triton import (
+    THREADS,
     TILE,
     as_planes,
     launch,
@@ -18,6 +19,10 @@ from tte_kernels._common_triton import (
 
 INF = tl.constexpr(float("inf"))
 MIN_NORM = tl.constexpr(kl.MIN_NORM)
+
+# A dense batch with this many rows fills a GPU at one row per thread.
+MANY_ROWS = 2**16
+FEW_CLASSES = 64
 
 
 def forward(
@@ -32,6 +37,9 @@ def forward(
     logits, teacher = as_planes(logits), as_planes(teacher)
     planes, classes, rows = logits.shape
     tile = _tile_for(logits)
+    if _rows_adjacent(logits) and classes <= FEW_CLASSES and planes * rows >= MANY_ROWS:
+        # Each thread walks along its own row, and no sum has to cross threads.
+        tile = {"BLOCK_ROWS": THREADS, "BLOCK_CLASSES": 1}
     launch(
         _kl_forward_kernel,
         (planes * triton.cdiv(rows, tile["BLOCK_ROWS"]),),
@@ -68,10 +76,14 @@ def _with_strides(tensor: Tensor) -> tuple[Tensor | int, ...]:
     return tensor, *tensor.stride()
 
 
+def _rows_adjacent(planes: Tensor) -> bool:
+    """True of NCHW; false of channels-last and of [B, K]."""
+    return planes.stride(2) < planes.stride(1)
+
+
 def _tile_for(planes: Tensor) -> dict[str, int]:
-    """Where rows lie side by side, as in NCHW, a tile takes 32 or more so that loads coalesce."""
-    rows_adjacent = planes.stride(2) < planes.stride(1)
-    return tile_shape(planes.shape[1], TILE // 32 if rows_adjacent else TILE)
+    """A tile takes 32 or more adjacent rows, so that a warp's loads coalesce."""
+    return tile_shape(planes.shape[1], TILE // 32 if _rows_adjacent(planes) else TILE)
 
 
 @triton.jit

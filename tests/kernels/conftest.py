@@ -1,0 +1,31 @@
+import pytest
+import torch
+
+from tte_kernels import resolve_backend
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def triton_device(device):
+    """A device on which the Triton forms run."""
+    pytest.importorskip("triton")
+    if device.type == "cpu" and torch.cuda.is_available():
+        pytest.skip("Triton's interpreter is off where there is a GPU")
+    assert resolve_backend("triton", device) == "triton"
+    return device
+
+
+@pytest.fixture(scope="session", params=["torch", "triton"])
+def backend(request, device):
+    if request.param == "triton":
+        request.getfixturevalue("triton_device")
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
