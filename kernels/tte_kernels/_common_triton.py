@@ -1,9 +1,11 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """What the Triton forms share: tiling, launching and a few device functions.
 
 Logits reach every kernel as planes, [planes, classes, rows], with strides of their own. A dense
 batch has one plane per image, and [B, K] is a single plane of B rows.
 
 Nothing is autotuned: tuning runs a kernel many times, which would repeat an in-place update.
+Triton acts on a kernel's annotations, so only compile-time constants carry one.
 """
 
 from typing import Any
@@ -38,11 +40,11 @@ def tile_shape(classes: int, max_classes: int) -> dict[str, int]:
     return {"BLOCK_ROWS": TILE // block_classes, "BLOCK_CLASSES": block_classes}
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **constants: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     if 0 in grid:
         return
-    with torch.cuda.device_of(first):  # Triton launches on the current device
-        kernel[grid](first, *args, **constants, num_warps=WARPS)
+    with torch.cuda.device_of(args[0]):  # Triton launches on the current device
+        kernel[grid](*args, **constants, num_warps=WARPS)
 
 
 @triton.jit

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """The kernel of `update_bias_`.
 
 Few rows take one launch. Many take two of the same kernel: the first sums chunks of rows in

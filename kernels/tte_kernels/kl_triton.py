@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """The kernels of `reverse_kl`. The formulas are in `kl.py`."""
 
 import triton

@@ -87,9 +87,7 @@ def sgd_merge_(
     With a false 0-d `gate`, no bit changes, even if the gradient is NaN.
     """
     device = weights.device
-    _check_vectors(
-        weights=weights, velocity=velocity, gradient=gradient, source=source, ensemble=ensemble
-    )
+    _check_vectors(weights, velocity=velocity, gradient=gradient, source=source, ensemble=ensemble)
     if isinstance(lr, Tensor):
         check_tensor("lr", lr, (), device)
     elif not lr >= 0:
@@ -134,10 +132,8 @@ def _merge_torch(
     average_(ensemble, adapter, momentum, gate)
 
 
-def _check_vectors(**vectors: Tensor | None) -> None:
-    weights = vectors["weights"]
-    assert weights is not None
-    for name, vector in vectors.items():
+def _check_vectors(weights: Tensor, **others: Tensor | None) -> None:
+    for name, vector in {"weights": weights, **others}.items():
         if vector is not None:
             check_tensor(name, vector, (weights.numel(),), weights.device, torch.float32)
             if not vector.is_contiguous():

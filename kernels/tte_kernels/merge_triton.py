@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """The kernel of `ema_merge_` and `sgd_merge_`. An absent tensor compiles its stage away.
 
 No program reads what another writes: each owns a block of every vector, and of the scalars only

@@ -1,0 +1,131 @@
+"""The kernels beside eager PyTorch: on the GPU if there is one, else their PyTorch forms."""
+
+import pytest
+import torch
+
+import tte_kernels as k
+from benchmarks import baseline
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")]
+COMPILED = pytest.param("compiled", marks=NEEDS_GPU)
+REPLAYED = pytest.param("ours, replayed", marks=NEEDS_GPU)
+
+# ViT-B/16: the norm layers that Tent adapts, all its parameters, and ImageNet's classes.
+NORM_TENSORS, WIDTH, PARAMETERS, CLASSES = 50, 768, 86_567_656, 1000
+LR, TEMPERATURE = 0.001, 10.0
+
+
+def randn(*shape):
+    return torch.randn(shape, device=DEVICE)
+
+
+@pytest.fixture
+def measure(benchmark, variant):
+    """Time `work`, which is built after this fixture has seeded the generator."""
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+    def run(group, work):
+        benchmark.group, benchmark.extra_info["variant"] = group, variant
+        for _ in range(3 if ON_GPU else 0):  # builds the kernels and the optimizer's state
+            work()
+        if variant == "ours, replayed":
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                work()
+            work = graph.replay
+
+        def work_and_wait():
+            work()
+            if ON_GPU:
+                torch.cuda.synchronize()
+
+        work_and_wait()
+        benchmark(work_and_wait)
+
+    return run
+
+
+def eager_kl(logits, teacher, bias):
+    return baseline.reverse_kl(logits, baseline.debias(teacher, bias))
+
+
+def own_work_per_tensor(logits, teacher, bias, upstream, wrap):
+    parameters = [randn(WIDTH).requires_grad_() for _ in range(NORM_TENSORS)]
+    ensemble = [randn(WIDTH) for _ in parameters]
+    for parameter in parameters:
+        parameter.grad = randn(WIDTH)
+    optimizer = torch.optim.SGD(parameters, LR, momentum=0.9)
+
+    @wrap
+    def update(kl, logits):
+        optimizer.step()
+        baseline.merge(ensemble, parameters, (-kl.mean() / TEMPERATURE).exp())
+        baseline.update_bias(bias, logits)
+
+    divergence = wrap(eager_kl)
+
+    def work():
+        kl = divergence(logits, teacher, bias)
+        torch.autograd.grad(kl, logits, upstream)
+        update(kl.detach(), logits.detach())
+
+    return work
+
+
+def own_work_fused(logits, teacher, bias, upstream):
+    weights, velocity, gradient, ensemble = (randn(NORM_TENSORS * WIDTH) for _ in range(4))
+    seen, out = torch.tensor(6400, device=DEVICE), randn()
+
+    def work():
+        kl = k.reverse_kl(logits, teacher, bias)
+        torch.autograd.grad(kl, logits, upstream)
+        momentum = k.AdaptiveMomentum(kl.detach().mean(), seen, 1.0, 6400, TEMPERATURE, out)
+        k.sgd_merge_(weights, velocity, gradient, LR, ensemble=ensemble, ensemble_momentum=momentum)
+        k.update_bias_(bias, logits, baseline.BIAS_MOMENTUM)
+
+    return work
+
+
+def wrapper_for(variant):
+    return torch.compile if variant == "compiled" else lambda function: function
+
+
+@pytest.mark.parametrize("variant", ["baseline", COMPILED, "ours", REPLAYED])
+@pytest.mark.parametrize("batch", [1, 16, 64])
+def test_own_work(measure, variant, batch):
+    """De-biasing, the KL forward and backward, the SGD step, the merge and the bias update."""
+    logits, teacher = randn(batch, CLASSES).requires_grad_(), randn(batch, CLASSES)
+    inputs = (logits, teacher, randn(CLASSES), torch.full((batch,), 1 / batch, device=DEVICE))
+    if variant.startswith("ours"):
+        work = own_work_fused(*inputs)
+    else:
+        work = own_work_per_tensor(*inputs, wrapper_for(variant))
+    measure(f"TTE's own work, batch {batch}", work)
+
+
+@pytest.mark.parametrize("variant", ["baseline", "ours"])
+def test_merge(measure, variant):
+    """The baseline gets flat vectors too, which is the best that eager PyTorch can do."""
+    ensemble, adapter = randn(PARAMETERS), randn(PARAMETERS)
+    works = {
+        "baseline": lambda: baseline.merge([ensemble], [adapter], 0.999),
+        "ours": lambda: k.ema_merge_(ensemble, adapter, 0.999),
+    }
+    measure("Merge, 86 million values", works[variant])
+
+
+@pytest.mark.parametrize("variant", ["baseline", COMPILED, "ours"])
+def test_dense_kl(measure, variant):
+    """Forward and backward over one Cityscapes frame."""
+    logits, teacher = randn(1, 19, 1024, 2048).requires_grad_(), randn(1, 19, 1024, 2048)
+    bias, upstream = randn(19), randn(1, 1024, 2048)
+    divergence = k.reverse_kl
+    if variant != "ours":
+        divergence, bias = wrapper_for(variant)(eager_kl), bias.view(-1, 1, 1)
+    measure(
+        "Dense KL, 2 million rows of 19 classes",
+        lambda: torch.autograd.grad(divergence(logits, teacher, bias), logits, upstream),
+    )
