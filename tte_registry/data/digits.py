@@ -7,7 +7,7 @@ The images are the UCI "Optical Recognition of Handwritten Digits" set (Alpaydin
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from sklearn.datasets import load_digits
@@ -71,7 +71,7 @@ class DigitStream:
         return f"{self.shift}, batch {self.batch_size}, lr {self.lr}, runs of {self.run_length}"
 
     @property
-    def ensemble_options(self) -> dict[str, float]:
+    def ensemble_options(self) -> dict[str, Any]:
         """Keywords for `Ensemble` that suit a network and a stream this small."""
         ramp_samples = 300 if self.batch_size == 1 else 640
         return {"temperature": 1.0, "dropout": 0.4, "ramp_samples": ramp_samples}

@@ -1,0 +1,1 @@
+"""Runs, sweeps, the paper's presets and analysis, and reports."""

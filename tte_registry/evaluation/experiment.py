@@ -1,0 +1,213 @@
+"""Turning settings into the objects of a run: the model, the stream, the loader, the adapter."""
+
+import hashlib
+import json
+import os
+import platform
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, fields, replace
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tte_registry as tte
+from tte_registry.data.classes import Classes, is_imagenet_subset
+from tte_registry.data.datasets import Dataset
+from tte_registry.data.loader import Loader
+from tte_registry.data.protocols import Protocol
+from tte_registry.data.streams import Segment, Stream, plan_segments
+from tte_registry.errors import TTEError, require_choice
+from tte_registry.evaluation.models import (
+    describe_weights,
+    load_model,
+    model_files,
+    preprocessing_for,
+)
+from tte_registry.evaluation.settings import Resources, Settings
+
+
+class Experiment:
+    """Checks that the settings, the data and the model fit together, before anything runs."""
+
+    def __init__(self, settings: Settings, resources: Resources) -> None:
+        self.settings = settings
+        # The quick checks come before the model, which may have to be downloaded.
+        self._adapt_options = _adapt_options(settings)
+        self.open_dataset = cache(Dataset)  # Each folder is listed once.
+        self.dataset = self.open_dataset(settings.data)
+        segments = _segments(settings, self.dataset)
+        self.device = resolve_device(resources.device)
+
+        self.model = load_model(settings.model, settings.weights).to(self.device)
+        self.loader = Loader(
+            preprocessing_for(self.model, settings),
+            settings.batch_size or settings.protocol.batch_size,
+            self.device,
+            _default_workers(self.device) if resources.workers is None else resources.workers,
+        )
+        self.classes = self._classes()
+        self.stream = Stream(
+            segments,
+            settings.protocol,
+            None if settings.unlabelled else self.classes,
+            settings.seed,
+            settings.limit,
+            settings.imbalance,
+            settings.block_size,
+            settings.dirichlet_delta,
+        )
+        self.total = len(self.stream)
+        #: The model's classes that compete, in the order of the adapter's logits.
+        self.columns = self._columns(segments)
+        self.clean = self._side_stream(settings.clean, self.classes, settings.limit)
+        if self.clean:
+            len(self.clean)  # fails now rather than after the first domain
+
+    def adapter(self, method: tte.Method | None = None, **overrides: Any) -> tte.Adapter:
+        options = dict(self._adapt_options)
+        if len(self.columns) < self.classes.count:
+            options["classes"] = self.columns
+        source = self._side_stream(self.settings.source)
+        if source and not method and "source" in tte.method_options(self.settings.method):
+            options["source"] = _Inputs(self.loader, source)
+        return tte.adapt(self.model, method or self.settings.method, **options | overrides)
+
+    def provenance(self) -> dict[str, Any]:
+        """What a reader needs in order to know why a figure differs from theirs."""
+        on_gpu = self.device.type == "cuda"
+        libraries = ("tte-registry", "torch", "timm", "pillow", "numpy")
+        return {
+            "data": {
+                "layout": self.dataset.layout,
+                "generated": self.dataset.generated,
+                "classes": len(self.columns),
+            },
+            "weights": describe_weights(self.model, self.settings),
+            "preprocessing": asdict(self.loader.preprocessing),
+            "protocol": asdict(self.settings.protocol) | {"batch_size": self.loader.batch_size},
+            "settings": self.settings.to_json(),
+            "device": torch.cuda.get_device_name(self.device) if on_gpu else str(self.device),
+            "threads": torch.get_num_threads(),
+            "versions": {"python": platform.python_version()} | {n: version(n) for n in libraries},
+        }
+
+    def _classes(self) -> Classes:
+        size = self.loader.preprocessing.input_size
+        probe = tte.adapt(self.model, "source")
+        try:
+            count = probe.predict(torch.zeros(1, *size, device=self.device)).shape[1]
+        except (RuntimeError, AssertionError) as error:
+            raise TTEError(
+                f"the model cannot take images of shape {size} (see --image-size, and --mean "
+                f"for grey): {str(error).splitlines()[0]}"
+            ) from error
+        if self.settings.classes:
+            return Classes.from_file(self.settings.classes, count)
+        names = getattr(self.model, "pretrained_cfg", {}).get("label_names")
+        return Classes(count, names if isinstance(names, list) and len(names) == count else None)
+
+    def _columns(self, segments: list[Segment]) -> list[int]:
+        folders = {name for _, domains in segments for domain in domains for name in domain.folders}
+        restrict = self.settings.restrict_classes
+        if restrict is None:
+            restrict = is_imagenet_subset(self.settings.data, folders)
+        if not restrict:
+            return list(range(self.classes.count))
+        present = sorted({self.classes.label(name) for name in folders})
+        if len(present) < 2:
+            raise TTEError(f"restricting needs at least 2 class folders, not {len(present)}")
+        return present
+
+    def _side_stream(
+        self, folder: Path | None, classes: Classes | None = None, limit: int | None = None
+    ) -> Stream | None:
+        if folder is None:
+            return None
+        segments = plan_segments(self.open_dataset(folder), Protocol(schedule="mixed"))
+        return Stream(segments, Protocol(), classes, self.settings.seed, limit)
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    """A stream's batches without labels. Unlike a generator, it can be read again."""
+
+    loader: Loader
+    stream: Stream
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (inputs for inputs, _ in self.loader.labelled_batches(self.stream))
+
+
+def resolve_device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        choices = ", ".join(["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))])
+        raise TTEError(f"device {name!r} is not available; choose from {choices}") from error
+    return device
+
+
+def _default_workers(device: torch.device) -> int:
+    # On a CPU the network has every core already, and decoding is a small part of the time.
+    return 0 if device.type == "cpu" else min(8, (os.cpu_count() or 1) - 1)
+
+
+def folder_name(settings: Settings, open_dataset: Callable[[Path], Dataset] = Dataset) -> str:
+    name = re.sub(r"[^\w+-]", "_", f"{settings.stream}-{settings.method}"[:80], flags=re.ASCII)
+    return f"{name}-{fingerprint(settings, open_dataset)}"
+
+
+def fingerprint(settings: Settings, open_dataset: Callable[[Path], Dataset] = Dataset) -> str:
+    """A digest of all that a result depends on: settings, local files, listings and version."""
+    dataset = open_dataset(settings.data)
+    segments = _segments(settings, dataset)
+    for folder in filter(None, [settings.clean, settings.source]):
+        segments += plan_segments(open_dataset(folder), Protocol())
+    listings = [domain.checksum() for segment in segments for domain in segment.domains]
+    described = [version("tte-registry"), settings.to_json(), dataset.generated, listings]
+    digest = hashlib.sha256(json.dumps(described, sort_keys=True).encode())
+    for path in [*model_files(settings), settings.classes]:
+        if path and path.is_file():
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
+
+
+def _segments(settings: Settings, dataset: Dataset) -> list[Segment]:
+    return plan_segments(dataset, settings.protocol, settings.corruptions, settings.severity)
+
+
+def _adapt_options(settings: Settings) -> dict[str, Any]:
+    known = tte.method_options(settings.method)
+    for name in settings.options:
+        require_choice(f"option of {settings.method}", name, known)
+    return {
+        "ensemble": _ensemble(settings),
+        "lr": settings.lr,
+        "seed": settings.seed,
+        "precision": settings.precision,
+        "backend": settings.backend,
+        "norm_stats": settings.norm_stats,
+        "episodic": settings.protocol.episodic,
+        "compile": settings.compile,
+        **settings.options,
+    }
+
+
+def _ensemble(settings: Settings) -> tte.Ensemble | bool | None:
+    options: dict[str, Any] = settings.ensemble_options
+    for name in options:
+        require_choice("ensemble option", name, [known.name for known in fields(tte.Ensemble)])
+    if settings.ensemble == "off":
+        return False
+    if settings.ensemble == "auto" and not options:
+        return None
+    return replace(
+        tte.Ensemble.paper() if settings.ensemble == "paper" else tte.Ensemble(), **options
+    )

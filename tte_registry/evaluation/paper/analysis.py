@@ -1,0 +1,195 @@
+"""The paper's study of linear mode connectivity: Figure 1, Tables 7 and 8, and Equation 7."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+import tte_registry as tte
+from tte_registry.errors import TTEError, require_choice
+from tte_registry.evaluation import connectivity
+from tte_registry.evaluation.connectivity import Batches, State
+from tte_registry.evaluation.experiment import Experiment
+from tte_registry.evaluation.models import describe_weights
+from tte_registry.evaluation.report.tables import Cell, Row, Table, caveats, short_name
+
+TARGETS = ("gaussian_noise", "defocus_blur", "snow", "contrast")
+
+
+class ReliableTent(tte.Method):
+    """Tent on the samples that SAR would select, as in the paper's Appendix B.2."""
+
+    @tte.hookimpl
+    def tte_select(self, step: tte.Step) -> Tensor:
+        return step.entropy < 0.4 * math.log(step.logits.shape[1])
+
+    @tte.hookimpl
+    def tte_loss(self, step: tte.Step) -> Tensor:
+        return step.entropy
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One panel of Figure 1: (target, non-target) accuracy for each α, in both spaces."""
+
+    first: str
+    second: str
+    alphas: list[float]
+    weights: list[tuple[float, float]]
+    outputs: list[tuple[float, float]]
+
+
+class Analysis:
+    """Adapts to a few target corruptions, then measures without adapting on all of them."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        targets: Sequence[str] = TARGETS,
+        *,
+        steps: int = 10,
+        measure_limit: int | None = None,
+        on_step: Callable[[str], None] = lambda activity: None,
+    ) -> None:
+        self.domains = [segment.name for segment in experiment.stream.segments]
+        self.targets = list(dict.fromkeys(targets))
+        for target in self.targets:
+            require_choice("target", target, self.domains)
+        if not 2 <= len(self.targets) < len(self.domains):
+            raise TTEError(
+                f"the analysis needs two or more targets and one other corruption, but has "
+                f"{len(self.targets)} targets among {len(self.domains)} corruptions"
+            )
+        if experiment.stream.protocol.schedule != "separate":
+            raise TTEError(
+                f"the analysis needs separate domains, not a {experiment.settings.stream} stream"
+            )
+        self._experiment, self._model = experiment, experiment.model
+        self._steps, self._on_step = steps, on_step
+        self._measured = replace(experiment.stream, limit=measure_limit or experiment.stream.limit)
+        self.notes = [
+            f"{describe_weights(experiment.model, experiment.settings)}, measured without "
+            f"adapting on {len(self._measured) // len(self.domains):,} samples of each of "
+            f"{len(self.domains)} corruptions.",
+            *caveats(
+                experiment.settings.limit or measure_limit, bool(experiment.dataset.generated)
+            ),
+        ]
+
+    def figure1(self) -> list[Trajectory]:
+        """Weight-space against output-space interpolation, for each pair of targets."""
+        return [self._trajectory(*pair) for pair in itertools.combinations(self.targets, 2)]
+
+    def table7(self) -> Table:
+        """Each target's state, and the average of them all."""
+        states = {f"TTA ({short_name(name)})": state for name, state in self._single.items()}
+        states["Average of all"] = connectivity.average(self._model, list(states.values()))
+        return self._table("Single-instance adaptation (Table 7)", states)
+
+    def table8(self) -> Table:
+        """Adapting to the targets in turn: the last state, against the average of all visited."""
+        states = {}
+        for turn in range(len(self.targets)):
+            order = self.targets[-turn:] + self.targets[:-turn]
+            adapter = self._experiment.adapter(ReliableTent(), ensemble=False)
+            visited = [self._adapt(adapter, name) for name in order]
+            route = " > ".join(map(short_name, order))
+            states[f"Last ({route})"] = visited[-1]
+            states[f"Average ({route})"] = connectivity.average(self._model, visited)
+        return self._table("Continual adaptation (Table 8)", states)
+
+    def barriers(self) -> dict[str, float]:
+        """The loss barrier between TTE's adapter and its ensemble, after each target."""
+        barriers = {}
+        for name in self.targets:
+            adapter = self._experiment.adapter()
+            ensemble = self._adapt(adapter, name)
+            learner = connectivity.adapted_state(self._model, adapter.export("adapter"))
+            with self._autocast():
+                barriers[name] = connectivity.loss_barrier(
+                    self._model, learner, ensemble, self._batches(name), self._steps
+                )
+        return barriers
+
+    @cached_property
+    def _single(self) -> dict[str, State]:
+        return {
+            name: self._adapt(self._experiment.adapter(ReliableTent(), ensemble=False), name)
+            for name in self.targets
+        }
+
+    def _adapt(self, adapter: tte.Adapter, name: str) -> State:
+        self._on_step(f"adapting to {name}")
+        loader, stream = self._experiment.loader, self._experiment.stream
+        for inputs, _ in loader.labelled_batches(stream, self.domains.index(name)):
+            adapter(inputs)
+        return connectivity.adapted_state(self._model, adapter.export())
+
+    def _trajectory(self, first: str, second: str) -> Trajectory:
+        ends = self._single[first], self._single[second]
+        with self._autocast():
+            paths = {
+                name: connectivity.interpolate(self._model, *ends, self._batches(name), self._steps)
+                for name in self.domains
+            }
+
+        def points(space: str) -> list[tuple[float, float]]:
+            top1 = {name: getattr(path, space) for name, path in paths.items()}
+            targets = zip(top1.pop(first), top1.pop(second), strict=True)
+            others = zip(*top1.values(), strict=True)
+            return [(fmean(x), fmean(y)) for x, y in zip(targets, others, strict=True)]
+
+        alphas = paths[first].alphas
+        return Trajectory(first, second, alphas, points("weight_top1"), points("output_top1"))
+
+    def _table(self, title: str, states: dict[str, State]) -> Table:
+        states = {"Source": {}, **states}
+        others = [name for name in self.domains if name not in self.targets]
+        with self._autocast():
+            top1 = {
+                name: connectivity.accuracies(self._model, [*states.values()], self._batches(name))
+                for name in self.targets + others
+            }
+        rows = []
+        for index, label in enumerate(states):
+            cells = {
+                group: Cell([fmean(top1[name][index] for name in names)])
+                for group, names in (("targets", self.targets), ("others", others))
+            }
+            rows.append(Row(label, cells | {name: Cell([top1[name][index]]) for name in top1}))
+        return Table(title, self.notes, list(rows[0].cells), rows)
+
+    def _batches(self, name: str) -> Batches:
+        self._on_step(f"measuring on {name}")
+        return self._experiment.loader.labelled_batches(self._measured, self.domains.index(name))
+
+    def _autocast(self) -> torch.autocast:
+        halves: dict[str | None, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.float16}
+        dtype = halves.get(self._experiment.settings.precision)
+        return torch.autocast(self._experiment.device.type, dtype, enabled=dtype is not None)
+
+
+def draw_figure1(trajectories: Sequence[Trajectory], notes: Sequence[str]) -> Figure:
+    columns = min(3, len(trajectories))
+    rows = math.ceil(len(trajectories) / columns)
+    figure = Figure(figsize=(max(6.5, 4 * columns), 0.8 + 3.4 * rows), layout="constrained")
+    figure.suptitle(" ".join(notes), fontsize=9, wrap=True, parse_math=False)
+    for index, path in enumerate(trajectories, start=1):
+        axes = figure.add_subplot(rows, columns, index)
+        axes.plot(*zip(*path.weights, strict=True), "o-", label="weights mixed")
+        axes.plot(*zip(*path.outputs, strict=True), "s--", label="outputs mixed", fillstyle="none")
+        for name, end in ((path.first, path.weights[0]), (path.second, path.weights[-1])):
+            axes.annotate(
+                short_name(name), end, (6, 6), textcoords="offset points", parse_math=False
+            )
+        axes.set(xlabel="top-1 on the two targets, %", ylabel="top-1 on the others, %")
+        axes.margins(0.15)
+        axes.grid(alpha=0.3)
+    figure.axes[0].legend()
+    return figure

@@ -1,0 +1,1 @@
+"""From a folder of results to tables and a page of plots."""

@@ -1,0 +1,188 @@
+"""Grouping results into tables. Runs are averaged only if they differ in nothing but the seed."""
+
+import json
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any, TypeVar
+
+from tte_registry.data.protocols import CORRUPTIONS
+from tte_registry.errors import TTEError
+from tte_registry.evaluation.report.tables import MEAN, Cell, Row, Table, caveats
+from tte_registry.evaluation.results import MANIFEST, RESULT, read_json
+
+T = TypeVar("T")
+
+#: Runs share a table when they agree on these; any other difference makes a row.
+_TABLE_SETTINGS = ("model", "weights", "stream", "corruptions", "severity", "limit")
+
+
+@dataclass(frozen=True)
+class Report:
+    tables: list[Table]
+    #: The runs of a sweep that failed or have not finished.
+    missing: list[str]
+
+
+@dataclass(frozen=True)
+class _Run:
+    result: dict[str, Any]
+    given_label: str | None = None
+    published: dict[str, float] = field(default_factory=dict)
+    published_for: str | None = None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.result["settings"]
+
+    @property
+    def is_plain(self) -> bool:
+        """Plain folders have one domain each, so several of them share a table as columns."""
+        return self.result["data"]["layout"] == "folder"
+
+    @property
+    def label(self) -> str:
+        suffix = "+TTE" if self.result["adapter"].get("ensemble") else ""
+        return self.given_label or self.settings["method"] + suffix
+
+    @property
+    def table_key(self) -> str:
+        data = None if self.is_plain else self.settings["data"]
+        return json.dumps([data, *(self.settings[name] for name in _TABLE_SETTINGS)])
+
+    @property
+    def variant(self) -> dict[str, Any]:
+        """The settings that tell rows apart, with the tables of options flattened."""
+        flat = dict(self.settings)
+        for table in ("options", "ensemble_options"):
+            flat |= flat.pop(table)
+        per_folder = ("classes", "restrict_classes") if self.is_plain else ()
+        ignored = (*_TABLE_SETTINGS, "data", "seed", *per_folder)
+        return {name: value for name, value in flat.items() if name not in ignored}
+
+
+def collect(folder: Path) -> Report:
+    """A sweep's folder gives the runs of its latest sweep; any other, every result under it."""
+    if not folder.is_dir():
+        raise TTEError(f"{folder} is not a folder: give the --out of a run or of a sweep")
+    runs, missing = [], []
+    if (folder / MANIFEST).exists():
+        for entry in read_json(folder / MANIFEST)["runs"]:
+            if entry["folder"] and (path := folder / entry["folder"] / RESULT).exists():
+                details = entry["label"], entry["published"], entry["published_for"]
+                runs.append(_Run(read_json(path), *details))
+            else:
+                missing.append(entry["name"])
+    else:
+        runs = [_Run(read_json(path)) for path in sorted(folder.rglob(RESULT))]
+    if not runs:
+        raise TTEError(f"{folder} holds no finished run ({RESULT})")
+    # A copy of a run is not another seed.
+    distinct = {(run.result["fingerprint"], run.label): run for run in runs}.values()
+    return Report([_table(group) for group in _groups(distinct, lambda r: r.table_key)], missing)
+
+
+def _groups(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def _table(runs: list[_Run]) -> Table:
+    column_of = _folder_columns(runs)
+    scores = {id(run): _scores(run, column_of) for run in runs}
+    columns = list(dict.fromkeys(name for run in runs for name in scores[id(run)]))
+    rows = []
+    for same_label in _groups(runs, lambda run: run.label):
+        for label, members in _split_variants(same_label):
+            rows.append(_row(label, members, [scores[id(run)] for run in members], columns))
+    first = runs[0]
+    data = ", ".join(columns) if first.is_plain else Path(first.settings["data"]).name
+    title = f"{first.settings['stream']} on {data}: {Path(first.result['weights']).name}"
+    shown = [MEAN, *columns] if len(columns) > 1 else columns
+    return Table(title, _notes(runs, rows, columns), shown, rows)
+
+
+def _folder_columns(runs: list[_Run]) -> dict[str, str]:
+    """A folder's name, or its whole path where that would be ambiguous."""
+    paths = {run.settings["data"] for run in runs}
+    names = [MEAN, *(Path(path).name for path in paths)]
+    return {path: Path(path).name if names.count(Path(path).name) == 1 else path for path in paths}
+
+
+def _scores(run: _Run, column_of: dict[str, str]) -> dict[str, tuple[float | None, float | None]]:
+    """(measured, published) for each column that a run fills."""
+    if run.is_plain:
+        return {column_of[run.settings["data"]]: (run.result["top1"], run.published.get(MEAN))}
+    return {
+        name: (domain["top1"], run.published.get(MEAN if name == "mixed" else name))
+        for name, domain in run.result["domains"].items()
+    }
+
+
+def _split_variants(runs: list[_Run]) -> list[tuple[str, list[_Run]]]:
+    """Give runs of one label separate rows, named by the settings in which they differ."""
+    names = list(dict.fromkeys(name for run in runs for name in run.variant))
+    differing = [name for name in names if len({repr(run.variant.get(name)) for run in runs}) > 1]
+
+    def label(run: _Run) -> str:
+        details = ", ".join(f"{name}={run.variant.get(name)}" for name in differing)
+        return f"{run.label} ({details})" if details else run.label
+
+    rows = []
+    for group in _groups(runs, label):
+        seeds = [(run.settings["data"], run.settings["seed"]) for run in group]
+        if len(set(seeds)) == len(seeds):
+            rows.append((label(group[0]), group))
+        else:  # The same settings and seed twice: a file changed in between.
+            rows += [(f"{label(run)} #{run.result['fingerprint'][:6]}", [run]) for run in group]
+    return rows
+
+
+def _row(
+    label: str,
+    runs: list[_Run],
+    scores: list[dict[str, tuple[float | None, float | None]]],
+    columns: list[str],
+) -> Row:
+    by_seed: dict[int, dict[str, float]] = {}
+    published: dict[str, float] = {}
+    for run, run_scores in zip(runs, scores, strict=True):
+        for name, (measured, theirs) in run_scores.items():
+            if measured is not None:
+                by_seed.setdefault(run.settings["seed"], {})[name] = measured
+            if theirs is not None:
+                published[name] = theirs
+    cells = {
+        name: Cell([top1[name] for top1 in by_seed.values() if name in top1], published.get(name))
+        for name in columns
+    }
+    if not runs[0].is_plain and set(columns) == set(CORRUPTIONS):
+        published_mean = runs[0].published.get(MEAN)
+    else:
+        published_mean = fmean(published.values()) if len(published) == len(columns) else None
+    means = [fmean(top1.values()) for top1 in by_seed.values() if len(top1) == len(columns)]
+    return Row(label, {MEAN: Cell(means, published_mean), **cells}, [run.result for run in runs])
+
+
+def _notes(runs: list[_Run], rows: list[Row], columns: list[str]) -> list[str]:
+    counts = [len(row.cells[name].values) for row in rows for name in columns]
+    if not any(counts):
+        return ["No labels, so no accuracy: the predictions are in each run's predictions.csv."]
+    seeds = "–".join(dict.fromkeys([str(min(counts)), str(max(counts))]))
+    over = "one seed" if seeds == "1" else f"mean ± standard deviation over {seeds} seeds"
+    first = runs[0]
+    severity = "" if first.is_plain else f", severity {first.settings['severity']}"
+    if first.result["protocol"]["schedule"] == "gradual":
+        severity = ", all severities"
+    notes = [f"Online top-1 in percent{severity}; {over}."]
+    notes += caveats(first.settings["limit"], any(run.result["data"]["generated"] for run in runs))
+    if theirs := next((run.published_for for run in runs if run.published), None):
+        notes.append(f"In parentheses: as published for {theirs} on the full data set.")
+    if skipped := {(r.settings["data"], file) for r in runs for file in r.result["skipped_files"]}:
+        names = ", ".join(file for _, file in sorted(skipped)[:5])
+        more = ", …" if len(skipped) > 5 else ""
+        notes.append(f"Unreadable images were skipped ({len(skipped):,}): {names}{more}")
+    return notes

@@ -1,0 +1,205 @@
+"""One run: adapt along a stream, score each prediction as it is made, and write the result."""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+import tte_registry as tte
+from tte_registry.data.domains import UNLABELLED
+from tte_registry.data.loader import Chunk
+from tte_registry.data.streams import Stream
+from tte_registry.errors import TTEError
+from tte_registry.evaluation.checkpoint import Checkpoint
+from tte_registry.evaluation.experiment import Experiment, fingerprint
+from tte_registry.evaluation.results import (
+    PREDICTIONS,
+    RESULT,
+    Score,
+    Tally,
+    read_json,
+    write_csv_rows,
+    write_json,
+)
+from tte_registry.evaluation.settings import Resources, Settings
+
+logger = logging.getLogger(__name__)
+
+_TIMELINE_POINTS = 200
+_EVENTS = ("invalid_samples", "selected_samples", "skips", "overflows", "resets", "rollbacks")
+_COLUMNS = ("file", "domain", "label", "prediction", "predicted_class", "confidence")
+
+#: Called after every few batches, with the tally and the stream's length.
+OnProgress = Callable[[Tally, int], None]
+
+
+def run(
+    settings: Settings,
+    out: Path,
+    resources: Resources | None = None,
+    on_progress: OnProgress = lambda tally, total: None,
+) -> dict[str, Any]:
+    """Write result.json and predictions.csv to `out`, continuing an interrupted run there."""
+    resources = resources or Resources()
+    experiment = Experiment(settings, resources)
+    adapter = experiment.adapter()
+    identity = fingerprint(settings, experiment.open_dataset)
+    out.mkdir(parents=True, exist_ok=True)
+    with FileLock(out / ".lock"):
+        checkpoint = Checkpoint(out, identity)
+        tally, predictions = checkpoint.resume(adapter)
+        with predictions:
+            progress = _Run(experiment, adapter, tally, predictions)
+            saved_at = time.monotonic()
+            for _ in progress.steps():
+                if time.monotonic() - saved_at >= resources.checkpoint_seconds:
+                    checkpoint.save(adapter, tally, predictions)
+                    saved_at = time.monotonic()
+                on_progress(tally, experiment.total)
+        if not tally.total.samples:
+            file, reason = next(iter(tally.skipped_files.items()))
+            raise TTEError(f"no image in {settings.data} could be read ({file}: {reason})")
+        (out / RESULT).unlink(missing_ok=True)  # An old result must not sit beside new rows.
+        checkpoint.finish(out / PREDICTIONS)
+        write_json(out / RESULT, progress.result() | {"fingerprint": identity})
+    return read_json(out / RESULT)
+
+
+class _Run:
+    def __init__(
+        self, experiment: Experiment, adapter: tte.Adapter, tally: Tally, predictions: IO[str]
+    ) -> None:
+        self.experiment = experiment
+        self.adapter = adapter
+        self.tally = tally
+        self.predictions = predictions
+        self.stats = adapter.stats
+        if not predictions.tell():
+            write_csv_rows(predictions, [_COLUMNS])
+
+    def steps(self) -> Iterator[None]:
+        """Advance through the stream, pausing wherever a checkpoint may be taken."""
+        stream, loader, tally = self.experiment.stream, self.experiment.loader, self.tally
+        while tally.position < len(stream.segments):
+            name = stream.segments[tally.position].name
+            if stream.protocol.schedule == "separate" and tally.position and not tally.offset:
+                self.adapter.reset()
+                self.stats = self.adapter.stats
+            started = time.perf_counter()
+            for chunk in loader.chunks(stream, tally.position, tally.offset):
+                self._adapt_to(chunk, name)
+                tally.offset += len(chunk.files) + len(chunk.skipped)
+                tally.seconds += time.perf_counter() - started
+                if tally.window.samples * _TIMELINE_POINTS >= self.experiment.total:
+                    self._close_window(name)
+                yield
+                started = time.perf_counter()
+            self._close_window(name)
+            if self.experiment.clean:
+                tally.clean_top1[name] = self._clean_top1(self.experiment.clean)
+            tally.position, tally.offset = tally.position + 1, 0
+
+    def _adapt_to(self, chunk: Chunk, domain: str) -> None:
+        tally = self.tally
+        self._note_skipped(chunk)
+        tally.skipped_samples += len(chunk.skipped)
+        predicted, confidences = self._classify(self.adapter, chunk)
+        names = self.experiment.classes
+        write_csv_rows(
+            self.predictions,
+            (
+                (file, domain, "" if label == UNLABELLED else label, guess, names.name(guess), p)
+                for file, label, guess, p in zip(
+                    chunk.files, chunk.labels, predicted, confidences, strict=True
+                )
+            ),
+        )
+        score = _score(predicted, chunk.labels)
+        for running in (tally.total, tally.window, tally.domains.setdefault(domain, Score())):
+            running.add(score)
+
+        before, self.stats = self.stats, self.adapter.stats
+        for event in _EVENTS:
+            change = getattr(self.stats, event) - getattr(before, event)
+            tally.events[event] = tally.events.get(event, 0) + change
+        tally.window_selected += self.stats.selected_samples - before.selected_samples
+
+    def _classify(
+        self, model: Callable[[Tensor], Tensor], chunk: Chunk
+    ) -> tuple[list[int], list[float]]:
+        if not chunk.files:
+            return [], []
+        logits = torch.cat([model(inputs) for inputs in self.experiment.loader.batches(chunk)])
+        confidences, columns = logits.softmax(1).max(1)
+        predicted = [self.experiment.columns[column] for column in columns.tolist()]
+        return predicted, [round(confidence, 4) for confidence in confidences.tolist()]
+
+    def _note_skipped(self, chunk: Chunk, prefix: str = "") -> None:
+        for file, reason in chunk.skipped:
+            if prefix + file not in self.tally.skipped_files:
+                logger.warning("skipped %s: %s", prefix + file, reason)
+                self.tally.skipped_files[prefix + file] = reason
+
+    def _clean_top1(self, clean: Stream) -> float | None:
+        score = Score()
+        for chunk in self.experiment.loader.chunks(clean):
+            self._note_skipped(chunk, prefix=f"{self.experiment.settings.clean}/")
+            score.add(_score(self._classify(self.adapter.predict, chunk)[0], chunk.labels))
+        return score.top1
+
+    def _close_window(self, domain: str) -> None:
+        tally = self.tally
+        if tally.window.samples:
+            tally.timeline.append(
+                {
+                    "samples": tally.total.samples,
+                    "domain": domain,
+                    "top1": tally.window.top1,
+                    "selected_share": tally.window_selected / tally.window.samples,
+                    "momentum": _finite(self.stats.momentum),
+                    "concentration": _finite(self.stats.concentration),
+                }
+            )
+            tally.window, tally.window_selected = Score(), 0
+
+    def result(self) -> dict[str, Any]:
+        experiment, tally = self.experiment, self.tally
+        return {
+            "top1": tally.total.top1,
+            **asdict(tally.total),
+            "skipped": tally.skipped_samples,
+            "seconds": tally.seconds,
+            "images_per_second": tally.total.samples / tally.seconds,
+            "reduced": experiment.settings.limit is not None,
+            "domains": {
+                name: {
+                    "top1": score.top1,
+                    **asdict(score),
+                    "clean_top1": tally.clean_top1.get(name),
+                }
+                for name, score in tally.domains.items()
+            },
+            "events": tally.events,
+            **experiment.provenance(),
+            # JSON has no infinity, so an infinite setting is recorded as text.
+            "adapter": json.loads(json.dumps(self.adapter.settings), parse_constant=str),
+            "skipped_files": tally.skipped_files,
+            "timeline": tally.timeline,
+        }
+
+
+def _score(predicted: list[int], labels: list[int]) -> Score:
+    correct = sum(guess == label for guess, label in zip(predicted, labels, strict=True))
+    return Score(len(labels), len(labels) - labels.count(UNLABELLED), correct)
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
