@@ -3,97 +3,144 @@
 import inspect
 import logging
 import os
-from collections import defaultdict
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
-from tte_registry.engine.hooks import NamedMethod, checked_manager, has_loss
+from tte_registry.engine.hooks import Hooks, NamedMethod, implementations
 from tte_registry.errors import TTEError
-from tte_registry.hookspecs import PROJECT, PluginHooks
+from tte_registry.hookspecs import PROJECT, MethodHooks, PluginHooks
 from tte_registry.method import Method
 
 logger = logging.getLogger(PROJECT)
 
 DISABLE_VARIABLE = "TTE_REGISTRY_DISABLE"
+REQUIRED = inspect.Parameter.empty
+"""In place of the default of an option that has none."""
 
 MethodPart = str | Method | type[Method]
 MethodSpec = MethodPart | Sequence[MethodPart]
 
 
 @dataclass(frozen=True)
-class Entry:
+class Plugin:
     name: str
-    method: type[Method]
     distribution: str
+
+    def __str__(self) -> str:
+        return f"{self.distribution} (plugin {self.name!r})"
+
+
+@dataclass(frozen=True)
+class Entry:
+    method: type[Method]
+    plugin: Plugin
 
 
 @dataclass(frozen=True)
 class Failure:
-    plugin: str
-    distribution: str
+    plugin: Plugin
     cause: str
+    method: str | None = None
+    """The one method that was refused, or None if the whole plugin failed."""
 
     def __str__(self) -> str:
-        return f"plugin {self.plugin!r} of {self.distribution} failed to load: {self.cause}"
+        subject = self.plugin if self.method is None else f"method {self.method!r} of {self.plugin}"
+        return f"{subject} failed to load: {self.cause}"
 
 
 class Registry:
-    """The methods of some entry points. One that fails is recorded, and spoils no other."""
+    """The methods of some entry points. A plugin or a method that fails spoils no other."""
 
     def __init__(self, points: Iterable[EntryPoint], disabled: Iterable[str] = ()) -> None:
-        self.entries: dict[str, list[Entry]] = defaultdict(list)
+        self.entries: dict[str, list[Entry]] = {}
         self.failures: list[Failure] = []
-        switched_off = {_normalise(name) for name in disabled}
+        self.switched_off: list[Plugin] = []
+        unwanted = {_normalise(name) for name in disabled}
         for point in points:
-            distribution = point.dist.name if point.dist else point.module
-            if switched_off & {_normalise(point.name), _normalise(distribution)}:
-                continue
-            try:
-                methods = _registered_methods(point)
-            except (Exception, SystemExit) as error:
-                cause = " ".join(f"{type(error).__name__}: {error}".split())
-                self.failures.append(Failure(point.name, distribution, cause))
-                logger.warning("%s", self.failures[-1])
-                continue
-            for name, method in methods.items():
-                self.entries[name].append(Entry(name, method, distribution))
+            plugin = Plugin(point.name, (point.dist and point.dist.name) or point.value)
+            if unwanted & {_normalise(plugin.name), _normalise(plugin.distribution)}:
+                self.switched_off.append(plugin)
+            else:
+                self._load(plugin, point)
 
     def names(self) -> list[str]:
         return sorted(self.entries)
 
     def find(self, name: str) -> type[Method]:
         if name not in self.entries:
-            failures = "".join(f"; {failure}" for failure in self.failures)
-            choices = ", ".join(self.names()) or "none: no plugin is installed"
-            raise TTEError(f"unknown method {name!r}; choose from {choices}{failures}")
+            raise TTEError(self._why_missing(name))
         entries = self.entries[name]
         if len(entries) > 1:
-            owners = " and ".join(sorted(entry.distribution for entry in entries))
+            owners = " and ".join(sorted(str(entry.plugin) for entry in entries))
             raise TTEError(
                 f"method {name!r} is registered by {owners}; "
                 f"uninstall one, or name it in {DISABLE_VARIABLE}"
             )
         return entries[0].method
 
+    def _load(self, plugin: Plugin, point: EntryPoint) -> None:
+        try:
+            methods = _registered_methods(point)
+        except (Exception, SystemExit) as error:
+            self._record(Failure(plugin, describe(error)))
+            return
+        for name, method in methods:
+            try:
+                _check_method(name, method)
+            except Exception as error:
+                self._record(Failure(plugin, describe(error), str(name)))
+            else:
+                self.entries.setdefault(name, []).append(Entry(method, plugin))
+
+    def _record(self, failure: Failure) -> None:
+        self.failures.append(failure)
+        logger.warning("%s", failure)
+
+    def _why_missing(self, name: str) -> str:
+        for failure in self.failures:
+            if failure.method == name:
+                return str(failure)
+        choices = f"choose from {', '.join(self.names())}" if self.entries else "none is loaded"
+        causes = [str(failure) for failure in self.failures if failure.method is None]
+        causes += [f"{DISABLE_VARIABLE} switches off {plugin}" for plugin in self.switched_off]
+        return "; ".join([f"unknown method {name!r}", choices, *causes])
+
+
+def describe(error: BaseException) -> str:
+    """An exception from a plugin's code, on one line."""
+    kind = "" if isinstance(error, TTEError) else f"{type(error).__name__}: "
+    return " ".join(f"{kind}{error}".split()).removesuffix(":")
+
 
 def _normalise(name: str) -> str:
-    return name.strip().lower().replace("_", "-")
+    return re.sub(r"[-_.]+", "-", name.strip().lower())
 
 
-def _registered_methods(point: EntryPoint) -> dict[str, type[Method]]:
-    answers = checked_manager(PluginHooks, point.load(), point.name).hook.tte_register_methods()
-    if not answers:
-        raise TTEError("it has no tte_register_methods hook that returns its methods")
-    methods = {name: method for answer in answers for name, method in answer.items()}
-    for name, method in methods.items():
-        if not (isinstance(method, type) and issubclass(method, Method)):
-            raise TTEError(f"{name!r} is registered as {method!r}, not as a subclass of Method")
-        if "+" in name:
-            raise TTEError(f"the name {name!r} contains '+', which combines methods")
-    return methods
+def _registered_methods(point: EntryPoint) -> list[tuple[Any, Any]]:
+    module = point.load()
+    if isinstance(module, type):
+        raise TTEError("the entry point names a class, not the module with tte_register_methods")
+    impls = implementations(PluginHooks, module, point.name)["tte_register_methods"]
+    if not impls:
+        raise TTEError("it has no tte_register_methods hook")
+    answers: list[Any] = [impl.function() for impl in impls]
+    if not all(isinstance(answer, Mapping) for answer in answers):
+        raise TTEError("tte_register_methods must return a dict from names to classes")
+    return [item for answer in answers for item in answer.items()]
+
+
+def _check_method(name: Any, method: Any) -> None:
+    # "+" combines methods, and commas separate them on the command line.
+    if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name)):
+        raise TTEError("a name is made of letters, digits, '_', '-' and '.'")
+    if not (isinstance(method, type) and issubclass(method, Method)):
+        raise TTEError(f"it must be a subclass of tte.Method, not {method!r}")
+    # A blank instance shows the hooks, though the constructor may be slow or need options.
+    implementations(MethodHooks, object.__new__(method), name)
 
 
 @cache
@@ -108,34 +155,35 @@ def list_methods() -> list[str]:
 
 
 def method_options(method: MethodSpec) -> dict[str, Any]:
-    """The options that `adapt` passes on to `method`, with their defaults."""
+    """The options that `adapt` passes on to `method`, with their defaults or `REQUIRED`."""
     return {name: value for _, part in _parts(method) for name, value in _options(part).items()}
 
 
 def create_methods(method: MethodSpec, options: Mapping[str, Any]) -> list[NamedMethod]:
     """Instantiate each part of `method`, giving an option to every part that takes it."""
-    parts = _parts(method)
-    label = "+".join(name for name, _ in parts)
-    known = method_options(method)
+    parts, known = _parts(method), method_options(method)
     for option in options:
         if option not in known:
+            label = "+".join(name for name, _ in parts)
             choices = f"choose from {', '.join(known)}" if known else "it takes none"
             raise TTEError(f"unknown option {option!r} for {label}; {choices}")
-    for option, default in known.items():
-        if default is inspect.Parameter.empty and option not in options:
-            raise TTEError(f"{label} needs the option {option!r}")
-
-    methods = []
-    for name, part in parts:
-        if isinstance(part, Method):
-            methods.append(NamedMethod(name, part, {}))
-        else:
-            given = {option: options[option] for option in _options(part) if option in options}
-            methods.append(NamedMethod(name, part(**given), _options(part) | given))
+    methods = [_create(name, part, options) for name, part in parts]
     hosts = [named.method.host for named in methods if named.method.host]
-    if hosts and not any(has_loss(named) for named in methods):
-        methods.insert(0, NamedMethod(hosts[0].__name__, hosts[0](), {}))
+    if hosts and not any(Hooks([named]).has_loss for named in methods):
+        methods.insert(0, _create(hosts[0].__name__.lower(), hosts[0], {}))
     return methods
+
+
+def _create(name: str, part: Method | type[Method], options: Mapping[str, Any]) -> NamedMethod:
+    defaults = _options(part)
+    given = {option: options[option] for option in defaults if option in options}
+    for option, default in defaults.items():
+        if default is REQUIRED and option not in given:
+            raise TTEError(f"{name} needs the option {option!r}")
+    method = part if isinstance(part, Method) else part(**given)
+    if not hasattr(method, "training"):
+        raise TTEError(f"the constructor of {name} must call super().__init__() first")
+    return NamedMethod(name, method, defaults | given)
 
 
 def _parts(method: MethodSpec) -> list[tuple[str, Method | type[Method]]]:
@@ -151,9 +199,17 @@ def _parts(method: MethodSpec) -> list[tuple[str, Method | type[Method]]]:
 
 
 def _options(part: Method | type[Method]) -> dict[str, Any]:
+    """The constructor's keywords; if it takes `**options`, its base's optional ones as well."""
     if isinstance(part, Method):
         return {}
-    _self, *parameters = inspect.signature(part.__init__).parameters.values()
-    return {
-        p.name: p.default for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    }
+    options: dict[str, Any] = {}
+    constructors = [vars(base)["__init__"] for base in part.__mro__ if "__init__" in vars(base)]
+    for depth, constructor in enumerate(constructors):
+        _self, *parameters = inspect.signature(constructor).parameters.values()
+        for p in parameters:
+            named = p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+            if named and (depth == 0 or p.default is not REQUIRED):
+                options.setdefault(p.name, p.default)
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            break
+    return options

@@ -1,16 +1,19 @@
 """The hooks of one method, or of several combined: registered, checked and called in order."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import pluggy
 import torch
 from torch import Tensor
 
-from tte_registry.errors import TTEError
+from tte_registry.errors import TTEError, require_between
 from tte_registry.hookspecs import PROJECT, MethodHooks
 from tte_registry.method import Method
+
+FUNCTIONS = (FunctionType, MethodType, staticmethod, classmethod)
 
 
 class NamedMethod(NamedTuple):
@@ -31,35 +34,36 @@ def hook_names(specs: type) -> list[str]:
     return [name for name in vars(specs) if name.startswith("tte_")]
 
 
-def checked_manager(specs: type, plugin: object, name: str) -> pluggy.PluginManager:
-    """Register `plugin` alone, refusing the mistakes that pluggy would pass over in silence."""
-    manager = pluggy.PluginManager(PROJECT)
+def implementations(specs: type, plugin: object, name: str) -> dict[str, list[pluggy.HookImpl]]:
+    """Those of a module or a method, by hook and in the order of definition.
+
+    This refuses the mistakes that pluggy would pass over in silence.
+    """
+    functions = _functions(plugin)
+    manager, namespace = pluggy.PluginManager(PROJECT), SimpleNamespace(**functions)
     manager.add_hookspecs(specs)
     try:
-        manager.register(plugin, name)
+        manager.register(namespace, name)
     except pluggy.PluginValidationError as error:
         raise TTEError(" ".join(str(error).split())) from error
-    for caller in manager.get_hookcallers(plugin) or []:
-        if not caller.has_spec():
-            known = ", ".join(hook_names(specs))
-            raise TTEError(f"{name} implements the unknown hook {caller.name!r}; known: {known}")
-        for impl in caller.get_hookimpls():
-            if impl.wrapper or impl.hookwrapper:
-                raise TTEError(f"{name}.{caller.name} is a wrapper; only plain hooks are called")
-            for argument in inspect.signature(impl.function).parameters:
-                if argument not in impl.argnames:
-                    raise TTEError(
-                        f"{name}.{caller.name}: the argument {argument!r} must be positional "
-                        "and have no default"
-                    )
-    for hook in hook_names(specs):
-        if hasattr(plugin, hook) and manager.parse_hookimpl_opts(plugin, hook) is None:
-            raise TTEError(f"{name}.{hook} would never run: mark it with @tte.hookimpl")
-    return manager
 
-
-def has_loss(named: NamedMethod) -> bool:
-    return Hooks([named]).has_loss
+    found: dict[str, list[pluggy.HookImpl]] = {hook: [] for hook in hook_names(specs)}
+    for attribute, function in functions.items():
+        marks = manager.parse_hookimpl_opts(namespace, attribute)
+        if marks is None and not attribute.startswith("tte_"):
+            continue
+        if marks is None:
+            raise TTEError(f"{name}.{attribute} would never run: mark it with @tte.hookimpl")
+        hook = marks.get("specname") or attribute
+        if hook not in found:
+            known = ", ".join(found)
+            raise TTEError(f"{name} implements the unknown hook {hook!r}; choose from {known}")
+        impl = next(
+            i for i in getattr(manager.hook, hook).get_hookimpls() if i.function is function
+        )
+        _check_signature(f"{name}.{attribute}", impl)
+        found[hook].append(impl)
+    return found
 
 
 class Hooks:
@@ -68,13 +72,14 @@ class Hooks:
     def __init__(self, methods: Sequence[NamedMethod]) -> None:
         self.methods = methods
         self.name = "+".join(named.name for named in methods)
-        self._impls: dict[str, list[pluggy.HookImpl]] = {n: [] for n in hook_names(MethodHooks)}
-        for name, method, _ in methods:
-            relay = checked_manager(MethodHooks, method, name).hook
-            for hook, impls in self._impls.items():
-                impls += sorted(getattr(relay, hook).get_hookimpls(), key=_definition_order)
-        for impls in self._impls.values():
-            impls.sort(key=lambda impl: impl.trylast - impl.tryfirst)
+        parts = [implementations(MethodHooks, method, name) for name, method, _ in methods]
+        self._impls = {
+            hook: sorted(
+                (impl for part in parts for impl in part[hook]),
+                key=lambda impl: impl.trylast - impl.tryfirst,
+            )
+            for hook in hook_names(MethodHooks)
+        }
         self.has_loss = self.has("tte_loss") or self.has("tte_batch_loss")
         self.owns_step = self.has("tte_step")
         self._check_combination()
@@ -98,10 +103,14 @@ class Hooks:
         """Each implementation's answer. The next runs only once this one has been consumed."""
         for impl in self._impls[hook]:
             answer = impl.function(*(arguments[name] for name in impl.argnames))
-            if answer is not None:
-                if expect is not None:
-                    _check_answer(f"{impl.plugin_name}.{hook}", answer, expect)
-                yield answer
+            # A method that owns the step cannot abstain: nothing else would predict.
+            if answer is None and hook != "tte_step":
+                continue
+            if expect is None:
+                _check_setting(impl.plugin_name, hook, answer)
+            else:
+                _check_tensor(impl.plugin_name, hook, answer, expect)
+            yield answer
 
     def first(self, hook: str, expect: Expect | None = None, **arguments: Any) -> Any:
         return next(self.answers(hook, expect, **arguments), None)
@@ -119,8 +128,12 @@ class Hooks:
             if method.composition_refusal
         ]
         reasons += [f"{impl.plugin_name} owns its whole step" for impl in self._impls["tte_step"]]
-        names = [named.name for named in self.methods]
-        reasons += [f"{name} appears twice" for name in names if names.count(name) > 1]
+        kinds = [type(named.method) for named in self.methods]
+        reasons += [
+            f"{name} appears twice"
+            for name, method, _ in self.methods
+            if kinds.count(type(method)) > 1
+        ]
         for hook, impls in self._impls.items():
             if len(impls) > 1 and getattr(MethodHooks, hook).tte_registry_spec["firstresult"]:
                 owners = " and ".join(impl.plugin_name for impl in impls)
@@ -129,15 +142,37 @@ class Hooks:
             raise TTEError(f"cannot combine {self.name}: {reasons[0]}")
 
 
-def _definition_order(impl: pluggy.HookImpl) -> int:
-    names = [name for cls in reversed(type(impl.plugin).__mro__) for name in vars(cls)]
-    name = impl.function.__name__
-    return names.index(name) if name in names else len(names)
+def _functions(plugin: object) -> dict[str, Callable[..., Any]]:
+    """Bound, in the order of definition. No property is read: it may need `tte_setup` first."""
+    scopes = [*reversed(type(plugin).__mro__), plugin]
+    definitions = {name: value for scope in scopes for name, value in vars(scope).items()}
+    return {
+        name: getattr(plugin, name)
+        for name, value in definitions.items()
+        if isinstance(value, FUNCTIONS) and not name.startswith("__")
+    }
 
 
-def _check_answer(owner: str, answer: object, expect: Expect) -> None:
+def _check_signature(owner: str, impl: pluggy.HookImpl) -> None:
+    if impl.wrapper or impl.hookwrapper:
+        raise TTEError(f"{owner} is a wrapper; only plain hooks are called")
+    for argument in inspect.signature(impl.function).parameters:
+        if argument not in impl.argnames:
+            raise TTEError(
+                f"{owner}: the argument {argument!r} must be positional and have no default"
+            )
+
+
+def _check_setting(name: str, hook: str, answer: object) -> None:
+    if hook == "tte_statistics":
+        require_between(f"the answer of {name}.{hook}", answer, 0, 1)
+    if hook == "tte_parameters" and (isinstance(answer, str) or not isinstance(answer, Iterable)):
+        raise TTEError(f"{name}.{hook} must return a sequence of names, but returned {answer!r}")
+
+
+def _check_tensor(name: str, hook: str, answer: object, expect: Expect) -> None:
     if not isinstance(answer, Tensor):
-        found = type(answer).__name__
+        found = "None" if answer is None else type(answer).__name__
     elif answer.shape != expect.shape or (answer.dtype == torch.bool) != expect.boolean:
         found = f"{str(answer.dtype).removeprefix('torch.')} {list(answer.shape)}"
     elif expect.gradient and not answer.requires_grad:
@@ -147,6 +182,6 @@ def _check_answer(owner: str, answer: object, expect: Expect) -> None:
     kind = "bool" if expect.boolean else "float"
     gradient = ", with a gradient" if expect.gradient else ""
     raise TTEError(
-        f"{owner} must return a {kind} tensor of shape {list(expect.shape)}{gradient}, "
+        f"{name}.{hook} must return a {kind} tensor of shape {list(expect.shape)}{gradient}, "
         f"but returned {found}"
     )
