@@ -82,3 +82,10 @@ def assert_same_state(first, second, *, atol=0.0, without=()):
     states = [state if isinstance(state, dict) else state.state_dict() for state in (first, second)]
     kept = [{k: v for k, v in state.items() if not k.startswith(without)} for state in states]
     torch.testing.assert_close(*kept, atol=atol, rtol=atol)
+
+
+def occlude(images):
+    """The transform of the golden DeYO cases."""
+    occluded = images.clone()
+    occluded[:, :, 3:11, 5:13] = images.mean((2, 3), keepdim=True)
+    return occluded

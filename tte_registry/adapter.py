@@ -1,8 +1,9 @@
 """`adapt`, and the adapter that it returns."""
 
 import copy
+import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from hashlib import sha256
@@ -229,9 +230,9 @@ class Adapter:
         require_choice("weights", weights, ("predicting", "adapter"))
         with self._turn(), torch.no_grad():
             engine = self._engine
-            model = copy.deepcopy(engine.network.plain)
+            model, adapted = copy.deepcopy(engine.network.plain), engine.network.flat
             flat = engine.weights if weights == "adapter" else engine.predicting_weights
-            for name, value in engine.network.parameters(flat).items():
+            for name, value in zip(adapted.names, adapted.views(flat), strict=True):
                 model.get_parameter(name).copy_(value)
             if engine.statistics is not None:
                 stored = stored_statistics(model)
@@ -245,13 +246,11 @@ class Adapter:
 
     def _identity(self) -> dict[str, Any]:
         network = self._engine.network
-        chosen = sha256(" ".join(network.names).encode()).hexdigest()[:8]
         return {
             "method": self._engine.hooks.name + ("+TTE" if self._engine.settings.ensemble else ""),
             "model": f"weights {network.fingerprint}",
-            "set of adapted parameters": f"{len(network.source)} values ({chosen})",
-            "set of classes": network.classes
-            and sha256(bytes(str(network.classes), "ascii")).hexdigest()[:8],
+            "set of adapted parameters": _summary(network.flat.names),
+            "set of classes": "all" if network.classes is None else _summary(network.classes),
         }
 
     @contextmanager
@@ -268,6 +267,10 @@ class Adapter:
                     stream.wait_stream(self._stream)
                 self._stream = stream
             yield
+
+
+def _summary(items: Sequence[object]) -> str:
+    return f"{len(items)} (checksum {sha256(json.dumps(items).encode()).hexdigest()[:8]})"
 
 
 def _signature(entry: Tensor) -> Signature:

@@ -12,9 +12,10 @@ from tte_registry.engine.batch import Batch
 from tte_registry.engine.batch_norm import Statistics, automatic_share, stored_statistics
 from tte_registry.engine.draws import Draws
 from tte_registry.engine.ensembling import Ensembling
+from tte_registry.engine.flat import flatten
 from tte_registry.engine.head import Signature
 from tte_registry.engine.hooks import Expect, Hooks
-from tte_registry.engine.network import Network, flatten
+from tte_registry.engine.network import Network
 from tte_registry.engine.objective import Objective
 from tte_registry.engine.optimizer import Merge, flat_optimizer
 from tte_registry.engine.passes import Request
@@ -56,9 +57,11 @@ class Engine:
         self._optimizer = flat_optimizer(settings.optimizer, state, self.weights, settings.backend)
 
         ensemble = settings.ensemble
-        self._ensembling = ensemble and Ensembling(
-            ensemble, state, self.meters, network.source, settings.backend
-        )
+        self._ensembling: Ensembling | None = None
+        if ensemble:
+            self._ensembling = Ensembling(
+                ensemble, state, self.meters, network.source, settings.backend
+            )
         self.watch = Watch(state) if ensemble and ensemble.watch and not settings.episodic else None
 
         shares = {"batch": 1.0, "source": 0.0, "auto": hooks.first("tte_statistics")}

@@ -31,7 +31,7 @@ def logits_of(output: Any) -> Tensor:
     """The logits in a model's output: itself, its `logits` or `out`, or its first or only item."""
     if isinstance(output, Mapping):
         keys = [key for key in ("logits", "out") if key in output] or list(output)
-        logits = output[keys[0]] if len(keys) == 1 or keys[0] == "logits" else None
+        logits = output[keys[0]] if len(keys) == 1 or "logits" in keys else None
     else:
         logits = getattr(output, "logits", output)
     if isinstance(logits, tuple | list) and logits:

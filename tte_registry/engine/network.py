@@ -19,10 +19,11 @@ from tte_registry.engine.batch_norm import (
     stored_statistics,
 )
 from tte_registry.engine.class_token import prune_last_blocks
+from tte_registry.engine.flat import FlatParameters, flatten
 from tte_registry.engine.frozen_linear import speed_up_linear_layers
 from tte_registry.engine.head import Signature, find_signature, logits_of
 from tte_registry.engine.sharing import share_weights
-from tte_registry.engine.tape import Tape
+from tte_registry.engine.tape import gives_true_gradient
 from tte_registry.errors import TTEError
 
 Precision = Literal["fp32", "bf16", "fp16", "int8"]
@@ -69,23 +70,12 @@ class Network:
         self.classes = classes
         self._columns = None if classes is None else torch.tensor(classes, device=self.device)
 
-        self.names = [name for name, _ in plain.named_parameters() if name in adapted]
-        self.source = flatten([plain.get_parameter(name) for name in self.names], self.device)
-        self._templates = [self.model.get_parameter(name) for name in self.names]
-        self._sizes = [template.numel() for template in self._templates]
-        places = {template: place for place, template in enumerate(self._templates)}
-        self._slots = [
-            (module, name, places[parameter])
-            for module in self.model.modules()
-            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
-            if parameter in places
-        ]
-        self._size = sum(parameter.numel() for parameter in plain.parameters())
+        self.flat = FlatParameters(self.model, adapted)
+        self.source = flatten([plain.get_parameter(name) for name in self.flat.names], self.device)
 
         prune_last_blocks(self.model)
         if self.device.type == "cpu":
-            owners = {module for module, _, _ in self._slots}
-            speed_up_linear_layers(self.model, owners, int8=precision == "int8")
+            speed_up_linear_layers(self.model, self.flat.owners, int8=precision == "int8")
         self.compiled = compile
         self._call: Callable[..., Output] = (
             torch.compile(self._forward) if compile else self._forward
@@ -110,7 +100,7 @@ class Network:
         self, batch: Batch, weights: Tensor, statistics: Statistics, keep: Tensor | None = None
     ) -> Output:
         """One pass. `keep` multiplies the head's input. The model may overwrite `batch`."""
-        self._bind(weights)
+        self.flat.bind(weights)
         if not (statistics.ties_rows or self.lacks_statistics):
             return self._call(batch, keep)
         with UseStatistics(statistics, self._stored) as mode:
@@ -119,11 +109,6 @@ class Network:
             record_(statistics.record, mode.recorded())
         return output
 
-    def parameters(self, weights: Tensor) -> dict[str, Tensor]:
-        """Views of a flat vector, by name."""
-        parts = zip(self.names, weights.split(self._sizes), self._templates, strict=True)
-        return {name: part.view(template.shape) for name, part, template in parts}
-
     def classifier(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         """The matrix [K, d] and the bias [K] that turn features into logits."""
         if not (self.signature.linear_head and self.signature.head is not None):
@@ -131,15 +116,13 @@ class Network:
                 "this needs logits that come straight from one linear head, and the model's do "
                 "not; if it has such a layer, name it with head="
             )
-        self._bind(weights)
+        self.flat.bind(weights)
         head: Any = self.model.get_submodule(self.signature.head)
         matrix = head.weight.flatten(1)
         bias = matrix.new_zeros(len(matrix)) if head.bias is None else head.bias
-        return (
-            (matrix, bias)
-            if self._columns is None
-            else (matrix[self._columns], bias[self._columns])
-        )
+        if self._columns is None:
+            return matrix, bias
+        return matrix[self._columns], bias[self._columns]
 
     def classify(self, features: Tensor, weights: Tensor) -> Tensor:
         return F.linear(features.flatten(1).to(self.dtype), *self.classifier(weights)).float()
@@ -147,10 +130,19 @@ class Network:
     def can_tape(self, batch: Batch) -> bool:
         """Whether a tape is worth its cost, and gives this model's true gradient."""
         if self._tapeable is None:
-            worthwhile = self.device.type == "cpu" and self._size >= SMALLEST_TAPED_MODEL
-            plain_input = list(batch.tensors) == batch.data_keys
             self._tapeable = (
-                worthwhile and plain_input and not self.compiled and self._tape_agrees(batch)
+                self.device.type == "cpu"
+                and not self.compiled
+                and sum(map(Tensor.numel, self.plain.parameters())) >= SMALLEST_TAPED_MODEL
+                and list(batch.tensors) == batch.data_keys
+                and gives_true_gradient(
+                    lambda batch, weights: self.run(batch, weights, Statistics()).logits,
+                    batch.cast(self.dtype),
+                    self.source,
+                    tolerance=1e-3
+                    if self.dtype == torch.float32 and self.precision != "int8"
+                    else 0.1,
+                )
             )
         return self._tapeable
 
@@ -160,23 +152,11 @@ class Network:
         digest = hashlib.sha256()
         for tensor in self.plain.state_dict().values():
             if isinstance(tensor, Tensor):
-                digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy())
+                digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:16]
 
     def _cast(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.dtype) if self.precision and tensor.is_floating_point() else tensor
-
-    def _bind(self, weights: Tensor) -> None:
-        if not self._slots:
-            return
-        # One cast serves all parameters, unless the model mixes precisions.
-        uniform = all(template.dtype == self.dtype for template in self._templates)
-        parts = (weights.to(self.dtype) if uniform else weights).split(self._sizes)
-        for module, name, place in self._slots:
-            part: Any = parts[place]
-            template = self._templates[place]
-            part = part if template.ndim == 1 else part.view(template.shape)
-            module._parameters[name] = part if uniform else part.to(template.dtype)
 
     def _forward(self, batch: Batch, keep: Tensor | None) -> Output:
         self._keep, self._features = keep, None
@@ -195,36 +175,6 @@ class Network:
         if self.classes is not None and max(self.classes) >= logits.shape[1]:
             raise TTEError(f"classes= holds {max(self.classes)}; the model has {logits.shape[1]}")
         return self._narrow(logits)
-
-    def _tape_agrees(self, batch: Batch) -> bool:
-        """Compare on noise: real rows might be equal, and hide a mix-up between them."""
-        generator = torch.Generator().manual_seed(0)
-        noise = batch.map(lambda t: torch.randn(3, *t.shape[1:], generator=generator).to(t.dtype))
-        index, tape = torch.tensor([2, 0]), Tape(3)
-        with torch.no_grad(), tape.recording():
-            self.run(noise.map(torch.clone), self.source, Statistics())
-        gradients = []
-        for mode in (nullcontext(), tape.replaying(index)):
-            weights = self.source.clone().requires_grad_()
-            try:
-                with torch.enable_grad(), mode:
-                    loss = (
-                        self.run(noise.take(index), weights, Statistics())
-                        .logits.float()
-                        .square()
-                        .mean()
-                    )
-                gradients += torch.autograd.grad(loss, weights)
-            except (RuntimeError, IndexError):
-                return False
-        true, taped = gradients
-        tolerance = 1e-3 if self.dtype == torch.float32 and self.precision != "int8" else 0.1
-        return bool((taped - true).norm() < tolerance * true.norm())
-
-
-def flatten(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    parts = [tensor.detach().flatten().float() for tensor in tensors]
-    return torch.cat(parts) if parts else torch.zeros(0, device=device)
 
 
 def _placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:

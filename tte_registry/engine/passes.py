@@ -66,7 +66,9 @@ class Pass:
         outputs, upstream = map(list, zip(*pairs, strict=True))
         if self._network.dtype != torch.float16:
             return torch.autograd.grad(outputs, self._weights, upstream)[0]
-        scale = FP16_GRADIENT_PEAK / sum(g.abs().amax() for g in upstream).clamp_min(1e-20)
+        scale = FP16_GRADIENT_PEAK / torch.stack(
+            [g.abs().amax() for g in upstream]
+        ).amax().clamp_min(1e-20)
         return torch.autograd.grad(outputs, self._weights, [g * scale for g in upstream])[0] / scale
 
     def _run(self, index: Tensor | None, *, grad: bool) -> Output:

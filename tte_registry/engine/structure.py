@@ -57,6 +57,8 @@ def choose_parameters(model: nn.Module, choices: Choice | Iterable[Choice]) -> s
             examples = ", ".join(list(parameters)[-4:])
             raise TTEError(f"parameters=: {label} matches no parameter; the last are {examples}")
         chosen.update(names)
+    if not chosen:
+        raise TTEError("parameters= names no parameter")
     return chosen
 
 

@@ -7,11 +7,14 @@ go through the model again, with gradient, and those operators answer from the t
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from tte_registry.engine.batch import Batch
 
 # Each of these works row by row on the argument at the given place.
 COSTLY = {
@@ -45,7 +48,7 @@ class Intercept(TorchDispatchMode):
 
 
 class Tape:
-    """Right only for a model that keeps each sample's rows together: see `Network.can_tape`."""
+    """Right only for a model that keeps each sample's rows together: see `gives_true_gradient`."""
 
     def __init__(self, batch_size: int) -> None:
         self._batch_size = batch_size
@@ -80,3 +83,25 @@ class Tape:
         taken = torch.empty_permuted((len(rows), *output.shape[1:]), order, dtype=output.dtype)
         torch.index_select(output.permute(order), 0, rows, out=taken.permute(order))
         return taken
+
+
+def gives_true_gradient(
+    run: Callable[[Batch, Tensor], Tensor], like: Batch, weights: Tensor, tolerance: float
+) -> bool:
+    """Try a tape on noise: real rows might be equal, and hide a mix-up between them."""
+    generator = torch.Generator().manual_seed(0)
+    noise = like.map(lambda t: torch.randn(3, *t.shape[1:], generator=generator).to(t.dtype))
+    index, tape = torch.tensor([2, 0]), Tape(3)
+    with torch.no_grad(), tape.recording():
+        run(noise.map(torch.clone), weights)
+    weights = weights.clone().requires_grad_()
+    gradients: list[Tensor] = []
+    for mode in (nullcontext(), tape.replaying(index)):
+        try:
+            with torch.enable_grad(), mode:
+                loss = run(noise.take(index), weights).float().square().mean()
+            gradients += torch.autograd.grad(loss, weights)
+        except (RuntimeError, IndexError):  # With gradient, the model takes another path.
+            return False
+    true, taped = gradients
+    return bool((taped - true).norm() < tolerance * true.norm())

@@ -1,0 +1,45 @@
+"""A model's adapted parameters as one flat fp32 vector, which any other such vector can replace."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class FlatParameters:
+    def __init__(self, model: nn.Module, names: Collection[str]) -> None:
+        chosen = {name: value for name, value in model.named_parameters() if name in names}
+        self.names = list(chosen)
+        self._shapes = [parameter.shape for parameter in chosen.values()]
+        self._sizes = [parameter.numel() for parameter in chosen.values()]
+        self._dtypes = [parameter.dtype for parameter in chosen.values()]
+        places = {parameter: place for place, parameter in enumerate(chosen.values())}
+        self._slots = [
+            (module, name, places[parameter])
+            for module in model.modules()
+            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+            if parameter in places
+        ]
+        self.owners = {module for module, _, _ in self._slots}
+
+    def views(self, weights: Tensor) -> list[Tensor]:
+        parts = zip(weights.split_with_sizes(self._sizes), self._shapes, strict=True)
+        return [part if len(shape) == 1 else part.view(shape) for part, shape in parts]
+
+    def bind(self, weights: Tensor) -> None:
+        """Make the model compute with `weights`, and pass its gradient on to them."""
+        if not self._slots:
+            return
+        parts: list[Any]
+        if len(set(self._dtypes)) == 1:
+            parts = self.views(weights.to(self._dtypes[0]))
+        else:
+            parts = list(map(Tensor.to, self.views(weights), self._dtypes))
+        for module, name, place in self._slots:
+            module._parameters[name] = parts[place]
+
+
+def flatten(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    parts = [tensor.detach().flatten().float() for tensor in tensors]
+    return torch.cat(parts) if parts else torch.zeros(0, device=device)
