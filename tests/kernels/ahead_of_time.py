@@ -50,6 +50,7 @@ def call_everything():
         ((64, 1000), torch.bfloat16, True),
         ((16, 21843), torch.float32, False),
         ((1, 19, 1024, 2048), torch.float32, True),
+        ((2, 150, 128, 128), torch.bfloat16, False),
     ]:
         call_kl(shape, dtype, option)
         call_bias(shape, dtype, option)
