@@ -11,6 +11,7 @@ import typer
 from tte_registry.cli.analyse import analyse
 from tte_registry.cli.corrupt import corrupt
 from tte_registry.cli.demo import demo
+from tte_registry.cli.plugins import check, methods, new_plugin
 from tte_registry.cli.report import report
 from tte_registry.cli.run import run
 from tte_registry.cli.sweep import paper, sweep
@@ -18,7 +19,7 @@ from tte_registry.cli.terminal import WarningHandler, say
 from tte_registry.errors import TTEError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, run, corrupt, sweep, paper, analyse, report):
+for command in (demo, run, corrupt, sweep, paper, analyse, report, methods, check, new_plugin):
     app.command()(command)
 
 
