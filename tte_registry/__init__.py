@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tte_registry.ensemble import Ensemble
-from tte_registry.errors import TTEError
+from tte_registry.errors import TTEError, require_between, require_choice
 
 if TYPE_CHECKING:
     from tte_registry.adapter import Adapter, adapt
@@ -31,6 +31,8 @@ __all__ = [
     "hookimpl",
     "list_methods",
     "method_options",
+    "require_between",
+    "require_choice",
 ]
 
 # These import torch, which takes seconds; `tte-registry --help` should not wait for it.

@@ -54,14 +54,16 @@ class MethodHooks:
     def tte_statistics(self) -> float | None:
         """Once: the batch's share of BatchNorm's statistics, from 0 (stored) to 1 (the batch's).
 
-        By default the engine chooses. An explicit `norm_stats=` overrides the answer.
+        By default, or on None, the engine chooses; but a method that trains nothing and lacks this
+        hook keeps the stored statistics. An explicit `norm_stats=` overrides the answer.
         """
 
     @hookspec
     def tte_setup(self, setup: Setup) -> None:
         """Once, as soon as K is known: register buffers, read source data.
 
-        The buffers' values after this hook are the ones that a reset restores.
+        The buffers' values after this hook are the ones that a reset restores. It runs under a
+        fork of torch's global generator, seeded from the adapter's.
         """
 
     @hookspec(firstresult=True)

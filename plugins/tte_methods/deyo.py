@@ -1,10 +1,13 @@
 from torch import Tensor
 
 import tte_registry as tte
-from tte_methods.plpd import Transform, plpd
+from tte_methods.parts import options
+from tte_methods.parts.augment import Transform
+from tte_methods.parts.lower_norm import LowerNormMethod
+from tte_methods.parts.plpd import plpd
 
 
-class DeYO(tte.Method):
+class DeYO(LowerNormMethod):
     """Entropy minimisation on confident samples whose prediction rests on the object's shape."""
 
     citation = "Lee, Jung, Lee, Park, Shin, Hwang and Yoon, ICLR 2024"
@@ -17,18 +20,10 @@ class DeYO(tte.Method):
         transform: Transform | None = None,
     ) -> None:
         super().__init__()
-        self.entropy_margin = entropy_margin
-        self.weight_margin = weight_margin
-        self.plpd_threshold = plpd_threshold
-        self.transform = transform
-
-    @tte.hookimpl
-    def tte_parameters(self, layers: tte.Layers) -> tuple[str, ...]:
-        return layers.lower_norm
-
-    @tte.hookimpl
-    def tte_optimizer(self) -> tte.SGD:
-        return tte.SGD(double_at_batch_one=True)
+        self.entropy_margin = options.margin("entropy_margin", entropy_margin)
+        self.weight_margin = options.margin("weight_margin", weight_margin)
+        self.plpd_threshold = options.number("plpd_threshold", plpd_threshold)
+        self.transform = options.function("transform", transform)
 
     @tte.hookimpl(specname="tte_select")
     def tte_select_confident(self, step: tte.Step) -> Tensor:

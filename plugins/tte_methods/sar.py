@@ -1,31 +1,23 @@
-import torch
 from torch import Tensor
 
 import tte_registry as tte
+from tte_methods.parts import options
+from tte_methods.parts.averages import Recovery
+from tte_methods.parts.lower_norm import LowerNormMethod
 
 
-class SAR(tte.Method):
+class SAR(LowerNormMethod):
     """Sharpness-aware entropy minimisation on reliable samples, with recovery from collapse."""
 
     citation = "Niu, Wu, Zhang, Wen, Chen, Zhao and Tan, ICLR 2023"
-    entropy_average: Tensor
 
     def __init__(
         self, entropy_margin: float = 0.4, radius: float = 0.05, recovery_threshold: float = 0.2
     ) -> None:
         super().__init__()
-        self.entropy_margin = entropy_margin
-        self.radius = radius
-        self.recovery_threshold = recovery_threshold
-        self.register_buffer("entropy_average", torch.tensor(torch.inf))  # inf: no value yet
-
-    @tte.hookimpl
-    def tte_parameters(self, layers: tte.Layers) -> tuple[str, ...]:
-        return layers.lower_norm
-
-    @tte.hookimpl
-    def tte_optimizer(self) -> tte.SGD:
-        return tte.SGD(double_at_batch_one=True)
+        self.entropy_margin = options.margin("entropy_margin", entropy_margin)
+        self.radius = options.number("radius", radius, 0)
+        self.recovery = Recovery(recovery_threshold)
 
     @tte.hookimpl
     def tte_select(self, step: tte.Step) -> Tensor:
@@ -44,9 +36,8 @@ class SAR(tte.Method):
 
     @tte.hookimpl
     def tte_update(self, step: tte.Step) -> None:
-        entropy, average = step.mean(step.entropy), self.entropy_average
-        average.copy_(torch.where(average.isinf(), entropy, 0.9 * average + 0.1 * entropy))
+        self.recovery.update(step.mean(step.entropy))
 
     @tte.hookimpl
     def tte_reset(self) -> Tensor:
-        return self.entropy_average < self.recovery_threshold
+        return self.recovery.is_due()

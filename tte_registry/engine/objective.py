@@ -46,6 +46,11 @@ class Objective:
                 terms.append(step.mean(per_row))
             if not terms:
                 raise TTEError(f"{self._hooks.name}: tte_loss returned None, so there is no loss")
+            if self._hooks.has("tte_entropy") and "entropy" not in vars(step):
+                raise TTEError(
+                    f"{self._hooks.name} replaces the entropy through tte_entropy, "
+                    "but none of its selections, weights or losses reads step.entropy"
+                )
             return sum(terms[1:], terms[0])
 
     def divergence(self, step: Step) -> Tensor:

@@ -20,6 +20,8 @@ class Setup:
         self.num_classes: int = network.signature.num_classes
         self.input_shape: tuple[int, ...] = network.signature.input_shape
         """Of one sample of the first batch."""
+        self.dense: bool = network.signature.dense
+        """Whether the output has logits for each pixel."""
         self.device: torch.device = network.device
         self.source_weights: Tensor = network.source
         """The flat vector of adapted parameters, before any adaptation. Do not change it."""

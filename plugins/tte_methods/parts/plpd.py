@@ -1,13 +1,10 @@
 """DeYO's test of whether a prediction rests on an object's shape, which ReCAP uses too."""
 
-from collections.abc import Callable
-
 import torch.nn.functional as F
 from torch import Tensor
 
 import tte_registry as tte
-
-Transform = Callable[[Tensor], Tensor]
+from tte_methods.parts.augment import Transform, view
 
 GRID = 4
 
@@ -17,8 +14,7 @@ def plpd(step: tte.Step, transform: Transform | None = None) -> Tensor:
     if transform is None:
         destroyed = shuffle_patches(step.images, step.rand(GRID * GRID).argsort(1))
     else:
-        with step.seeded():
-            destroyed = transform(step.inputs.clone())
+        destroyed = view(step, transform, step.inputs)
     top, predicted = step.probs.max(1, keepdim=True)
     return (top - step.forward(destroyed).probs.gather(1, predicted)).squeeze(1)
 

@@ -1,0 +1,82 @@
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+import tte_registry as tte
+from tte_methods.parts import augment, options
+from tte_methods.parts.averages import Teacher
+from tte_methods.parts.logits import symmetric_cross_entropy
+
+
+class CoTTA(tte.Method):
+    """Every weight learns from a mean teacher, and a random few return to the source each step."""
+
+    citation = "Wang, Fink, Van Gool and Dai, CVPR 2022"
+    ensemble_refusal = "it already predicts with an average of its weights"
+
+    def __init__(
+        self,
+        optimizer: Literal["sgd", "adam"] = "sgd",
+        restore_probability: float = 0.001,
+        confidence_threshold: float = 0.1,
+        teacher_momentum: float = 0.999,
+        views: int = 32,
+        transform: augment.Transform | None = None,
+    ) -> None:
+        super().__init__()
+        tte.require_choice("optimizer", optimizer, ("sgd", "adam"))
+        self.optimizer = optimizer
+        self.restore_probability = options.fraction("restore_probability", restore_probability)
+        self.confidence_threshold = options.probability_bound(
+            "confidence_threshold", confidence_threshold
+        )
+        self.teacher = Teacher(teacher_momentum)
+        self.views = options.count("views", views)
+        self.transform = options.function("transform", transform)
+
+    @tte.hookimpl
+    def tte_parameters(self, layers: tte.Layers) -> list[str]:
+        return [name for name in layers.all if name.rpartition(".")[2] in ("weight", "bias")]
+
+    @tte.hookimpl
+    def tte_optimizer(self) -> tte.SGD | tte.Adam:
+        return tte.Adam(lr=0.001) if self.optimizer == "adam" else tte.SGD(lr=0.01, nesterov=True)
+
+    @tte.hookimpl
+    def tte_setup(self, setup: tte.Setup) -> None:
+        if self.confidence_threshold > 0:
+            augment.require_images(setup, self.transform, "cotta")
+        self.teacher.set_up(setup)
+
+    @tte.hookimpl
+    def tte_predict(self, step: tte.Step) -> Tensor:
+        """The teacher's logits; where the source model is unsure, their mean over many views."""
+        if self.confidence_threshold > 0 and self._source_is_unsure(step):
+            transform = self.transform or augment.cotta_view
+            views = (augment.view(step, transform, step.inputs) for _ in range(self.views))
+            passes = (step.forward(view, weights=self.teacher.weights) for view in views)
+            target = torch.stack([seen.logits for seen in passes]).mean(0)
+        else:
+            target = step.forward(weights=self.teacher.weights).logits
+        step.notes["cotta"] = target
+        return target
+
+    @tte.hookimpl
+    def tte_loss(self, step: tte.Step) -> Tensor:
+        if "cotta" not in step.notes:  # An episodic step predicts only after its update.
+            self.tte_predict(step)
+        return symmetric_cross_entropy(step.logits, step.notes["cotta"])
+
+    @tte.hookimpl
+    def tte_update(self, step: tte.Step, weights: Tensor) -> None:
+        self.teacher.follow(weights)
+        if self.restore_probability:
+            with step.seeded():
+                restored = torch.empty_like(weights, dtype=torch.bool)
+                restored.bernoulli_(self.restore_probability)
+            torch.where(restored, step.source_weights, weights, out=weights)
+
+    def _source_is_unsure(self, step: tte.Step) -> bool:
+        source = step.forward(weights=step.source_weights)
+        return bool(source.mean(source.probs.amax(1)) < self.confidence_threshold)

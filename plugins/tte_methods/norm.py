@@ -1,0 +1,19 @@
+import tte_registry as tte
+from tte_methods.parts import options
+
+
+class Norm(tte.Method):
+    """BatchNorm takes its statistics from the test batch. Nothing is trained."""
+
+    citation = "Schneider, Rusak, Eck, Bringmann, Brendel and Bethge, NeurIPS 2020"
+
+    def __init__(self, batch_share: float | None = None) -> None:
+        """By default the share is 1 for a large batch, and less for a small one."""
+        super().__init__()
+        self.batch_share = (
+            None if batch_share is None else options.fraction("batch_share", batch_share)
+        )
+
+    @tte.hookimpl
+    def tte_statistics(self) -> float | None:
+        return self.batch_share

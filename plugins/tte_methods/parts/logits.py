@@ -1,0 +1,20 @@
+"""Functions of logits that several methods use."""
+
+import torch
+from torch import Tensor
+
+import tte_registry as tte
+
+
+def cross_entropy(target: Tensor, logits: Tensor) -> Tensor:
+    """Per row: −Σ softmax(target)·logsoftmax(logits). A class at -inf in both adds nothing."""
+    return -(target.softmax(1) * logits.log_softmax(1).nan_to_num(neginf=0.0)).sum(1)
+
+
+def symmetric_cross_entropy(first: Tensor, second: Tensor) -> Tensor:
+    return (cross_entropy(first, second) + cross_entropy(second, first)) / 2
+
+
+def logits_or_nan(step: tte.Step) -> Tensor:
+    """For a method that owns its step, and so must itself report the rows that overflowed."""
+    return torch.where(step.valid.unsqueeze(1), step.logits, torch.nan)

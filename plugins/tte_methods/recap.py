@@ -1,0 +1,94 @@
+import torch
+from torch import Tensor
+
+import tte_registry as tte
+from tte_methods.parts import options, source_data
+from tte_methods.parts.augment import Transform
+from tte_methods.parts.averages import Recovery
+from tte_methods.parts.lower_norm import LowerNormMethod
+from tte_methods.parts.plpd import plpd
+
+# Keeps the coupling of two classes finite in float32.
+HIGHEST_LOG_COUPLING = 60.0
+
+
+class ReCAP(LowerNormMethod):
+    """Lowers the entropy, and its variation, over a region of features around each sample."""
+
+    citation = "Hu, Hu, Li, Tang and Duan, ICML 2025"
+    coupling: Tensor
+    offset: Tensor
+
+    def __init__(
+        self,
+        source: source_data.Source | None = None,
+        source_samples: int = 2000,
+        region_scale: float = 1.2,
+        instability_weight: float = 0.5,
+        entropy_margin: float | None = None,
+        weight_cap: float | None = None,
+        plpd_threshold: float = 0.2,
+        recovery_threshold: float = 0.2,
+        transform: Transform | None = None,
+    ) -> None:
+        """The margin and the cap are by default 1 and 1.5 for a transformer, else 0.8 and 3."""
+        super().__init__()
+        self.source = source_data.required(source, "recap", "the variance of its features")
+        self.source_samples = options.count("source_samples", source_samples, 2)
+        self.region_scale = options.number("region_scale", region_scale, 0)
+        self.instability_weight = options.number("instability_weight", instability_weight, 0)
+        self.entropy_margin = entropy_margin and options.number("entropy_margin", entropy_margin)
+        self.weight_cap = None if weight_cap is None else options.positive("weight_cap", weight_cap)
+        self.plpd_threshold = options.number("plpd_threshold", plpd_threshold)
+        self.recovery = Recovery(recovery_threshold)
+        self.transform = options.function("transform", transform)
+
+    @tte.hookimpl
+    def tte_setup(self, setup: tte.Setup) -> None:
+        margin, cap = (1.0, 1.5) if setup.layers.transformer else (0.8, 3.0)
+        self.margin = margin if self.entropy_margin is None else self.entropy_margin
+        self.cap, self.cap_at_batch_one = self.weight_cap or cap, self.weight_cap or 5.0
+
+        matrix, _ = setup.classifier()
+        steps = setup.steps(self.source, self.source_samples)
+        variance, _ = source_data.variance_and_mean(step.features[step.valid] for step in steps)
+        scaled = matrix * (variance * self.region_scale / 0.1).sqrt()
+        log_coupling = torch.cdist(scaled, scaled).fill_diagonal_(0).square() / 2
+        self.register_buffer("coupling", log_coupling.clamp_max(HIGHEST_LOG_COUPLING).exp())
+        self.register_buffer("offset", 0.0005 * matrix.square().sum(1))
+
+    @tte.hookimpl
+    def tte_entropy(self, step: tte.Step) -> Tensor:
+        """The regional entropy."""
+        surprise = (self._log_reach(step) - step.log_probs).masked_fill(step.logits.isinf(), 0)
+        return ((step.logits + self.offset).softmax(1) * surprise).sum(1)
+
+    @tte.hookimpl(specname="tte_select")
+    def tte_select_confident(self, step: tte.Step) -> Tensor:
+        return step.entropy < self.margin * step.max_entropy
+
+    @tte.hookimpl(specname="tte_select", trylast=True)
+    def tte_select_by_shape(self, step: tte.Step) -> Tensor:
+        return plpd(step, self.transform) > self.plpd_threshold
+
+    @tte.hookimpl
+    def tte_weight(self, step: tte.Step) -> Tensor:
+        cap = torch.where(step.count(step.valid) == 1, self.cap_at_batch_one, self.cap)
+        return (self.margin * step.max_entropy - step.entropy).exp().minimum(cap)
+
+    @tte.hookimpl
+    def tte_loss(self, step: tte.Step) -> Tensor:
+        instability = (step.probs * self._log_reach(step)).sum(1)
+        return step.entropy + self.instability_weight * instability
+
+    @tte.hookimpl
+    def tte_update(self, step: tte.Step) -> None:
+        self.recovery.update(step.mean(self.tte_weight(step) * self.tte_loss(step)) / 2)
+
+    @tte.hookimpl
+    def tte_reset(self) -> Tensor:
+        return self.recovery.is_due()
+
+    def _log_reach(self, step: tte.Step) -> Tensor:
+        """[B, K]: ln Σ_k coupling_jk·p_k."""
+        return (step.probs @ self.coupling).log()
