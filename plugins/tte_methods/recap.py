@@ -52,7 +52,9 @@ class ReCAP(LowerNormMethod):
         matrix, _ = setup.classifier()
         steps = setup.steps(self.source, self.source_samples)
         variance, _ = source_data.variance_and_mean(step.features[step.valid] for step in steps)
-        scaled = matrix * (variance * self.region_scale / 0.1).sqrt()
+        # The authors' code has a further factor of 10, on variances that it ships. On measured
+        # ones, that leaves no sample below the margin.
+        scaled = matrix * (variance * self.region_scale).sqrt()
         log_coupling = torch.cdist(scaled, scaled).fill_diagonal_(0).square() / 2
         self.register_buffer("coupling", log_coupling.clamp_max(HIGHEST_LOG_COUPLING).exp())
         self.register_buffer("offset", 0.0005 * matrix.square().sum(1))
