@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
-from multiprocessing import get_context
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,7 +66,7 @@ def corrupt_folder(
     skipped = {}
     with ExitStack() as stack:
         if workers > 1:
-            pool = ProcessPoolExecutor(workers, get_context("spawn"), exit_with_parent)
+            pool = ProcessPoolExecutor(workers, initializer=exit_with_parent)
             stack.callback(pool.shutdown, cancel_futures=True)
             reasons = pool.map(job.corrupt, files, chunksize=max(1, len(files) // 2000))
         else:

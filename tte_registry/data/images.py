@@ -80,8 +80,8 @@ class Preprocessing:
         if channels == 1:
             image = image.convert("L")
         if image.size == (width, height):
-            return np.atleast_3d(image).transpose(2, 0, 1)
-        return self._resize_and_crop(image)
+            return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+        return np.asarray(self._resize_and_crop(image))
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """From [B, C, H, W] in 0..255 to the model's float32 input, on the same device."""
@@ -92,11 +92,11 @@ class Preprocessing:
         return pixels.div(255).sub_(mean).div_(std)
 
     @cached_property
-    def _resize_and_crop(self) -> Callable[[Image.Image], np.ndarray]:
+    def _resize_and_crop(self) -> Callable[[Image.Image], Tensor]:
         return create_transform(
             self.input_size,
             interpolation=self.interpolation,
             crop_pct=self.crop_pct,
             crop_mode=self.crop_mode,
-            use_prefetcher=True,  # stops at a uint8 array
+            use_prefetcher=True,  # stops at uint8
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -78,15 +78,17 @@ class _Chunks(Dataset[Chunk]):
         columns = (column[start : start + self.size].tolist() for column in self.samples)
         for index, row, label in zip(*columns, strict=True):
             domain = self.domains[index]
+            # Spell out any bytes of the name that are not valid UTF-8.
+            file = domain.file(row).encode(errors="backslashreplace").decode()
             try:
                 pixels[len(labels)] = self.preprocessing.crop(domain.open(row))
             except UnreadableImage as error:
-                skipped.append((domain.file(row), str(error)))
+                skipped.append((file, str(error)))
             else:
                 labels.append(label)
-                files.append(domain.file(row))
+                files.append(file)
         return Chunk(torch.from_numpy(pixels[: len(labels)]), labels, files, skipped)
 
 
-def _unchanged(chunk: Chunk) -> Chunk:
+def _unchanged(chunk: Any) -> Chunk:
     return chunk

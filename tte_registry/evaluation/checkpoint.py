@@ -4,12 +4,20 @@ import os
 import shutil
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from pydantic import TypeAdapter
 
 import tte_registry as tte
-from tte_registry.evaluation.results import PREDICTIONS, Tally, open_text, read_json, write_json
+from tte_registry.data.files import replacing
+from tte_registry.evaluation.results import (
+    PREDICTIONS,
+    RESULT,
+    Tally,
+    open_text,
+    read_json,
+    write_json,
+)
 
 
 class Checkpoint:
@@ -48,6 +56,11 @@ class Checkpoint:
             if old != state:
                 old.unlink()
 
-    def finish(self, predictions: Path) -> None:
-        self._predictions.replace(predictions)
+    def finish(self, result: dict[str, Any]) -> None:
+        """Publish the predictions and then the result, whose presence marks a finished run."""
+        out = self._folder.parent
+        (out / RESULT).unlink(missing_ok=True)  # An old result must not sit beside new rows.
+        with replacing(out / PREDICTIONS) as draft:
+            shutil.copyfile(self._predictions, draft)
+        write_json(out / RESULT, result)
         shutil.rmtree(self._folder)

@@ -17,7 +17,7 @@ DESCRIPTION = (
     "high on purpose"
 )
 
-#: One round of all ten classes, so that no class's difficulty shows as a wave in the plot.
+#: Ten runs, so that one hard class does not fill the window.
 WINDOW = 10 * STREAM.run_length
 
 
@@ -68,5 +68,5 @@ def draw(outcomes: dict[str, Outcome]) -> Figure:
     axes.set(xlabel="samples seen", ylabel=f"top-1 over the last {WINDOW:,}, %", ylim=(0, 100))
     axes.set_title(DESCRIPTION.replace("; ", ";\n", 1), fontsize=10)
     axes.grid(alpha=0.3)
-    axes.legend()
+    axes.legend(loc="upper center", ncols=3)
     return figure

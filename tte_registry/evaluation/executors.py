@@ -1,11 +1,13 @@
 """Where a sweep's runs execute: in local processes, or on a Ray cluster."""
 
+import logging
 import multiprocessing
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +29,8 @@ class Task:
     settings: Settings
     out: Path
 
-    def execute(self, resources: Resources, threads: int) -> None:
+    def execute(self, resources: Resources) -> None:
         """Leave a result in the folder, or else a log whose first line is the cause."""
-        torch.set_num_threads(threads)
         try:
             run(self.settings, self.out, resources)
         except Exception as error:
@@ -66,7 +67,8 @@ class LocalProcesses:
         free = self._slots()
         threads = max(1, torch.get_num_threads() // min(len(free), len(tasks)))
         context = _process_context()
-        waiting, running = list(reversed(tasks)), {}
+        waiting = list(reversed(tasks))
+        running: dict[Any, tuple[BaseProcess, Task, Resources]] = {}
         try:
             while waiting or running:
                 while waiting and free:
@@ -106,8 +108,9 @@ def _process_context() -> Any:
 
 def _work(task: Task, resources: Resources, threads: int) -> None:
     exit_with_parent()
+    torch.set_num_threads(threads)
     try:
-        task.execute(resources, threads)
+        task.execute(resources)
     except KeyboardInterrupt:  # The parent has it too, and says so once.
         sys.exit(130)
 
@@ -125,7 +128,7 @@ class RayCluster:
             raise TTEError("--ray needs Ray: install the 'ray' extra") from error
         if not ray.is_initialized():
             try:
-                ray.init(logging_level="warning")  # RAY_ADDRESS names the cluster
+                ray.init(logging_level=logging.WARNING)  # RAY_ADDRESS names the cluster
             except ConnectionError as error:
                 raise TTEError(f"cannot reach the Ray cluster: {error}") from error
         on_gpus = self.resources.device != "cpu" and "GPU" in ray.cluster_resources()
@@ -151,4 +154,5 @@ class RayCluster:
 
 
 def _work_on_ray(task: Task, resources: Resources, threads: int) -> None:
-    task.execute(resources, threads)
+    torch.set_num_threads(threads)
+    task.execute(resources)

@@ -186,7 +186,7 @@ def _segments(settings: Settings, dataset: Dataset) -> list[Segment]:
 def _adapt_options(settings: Settings) -> dict[str, Any]:
     known = tte.method_options(settings.method)
     for name in settings.options:
-        require_choice(f"option of {settings.method}", name, known)
+        require_choice(f"{settings.method} option", name, known)
     return {
         "ensemble": _ensemble(settings),
         "lr": settings.lr,

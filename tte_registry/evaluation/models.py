@@ -4,6 +4,7 @@ import difflib
 import importlib
 import re
 import sys
+import textwrap
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from tte_registry.data.images import Preprocessing
-from tte_registry.errors import TTEError
+from tte_registry.errors import TTEError, require_choice
 from tte_registry.evaluation.settings import Settings
 
 _FACTORY = re.compile(r"([\w.]+):(\w+)")
@@ -34,7 +35,7 @@ def load_model(name: str, weights: Path | None = None) -> nn.Module:
         try:
             model.load_state_dict(state)
         except RuntimeError as error:
-            detail = " ".join(str(error).split()[5:])[:200]
+            detail = textwrap.shorten(str(error).partition("\n")[2], 200)
             raise TTEError(f"{weights} does not fit {name}: {detail}") from error
     return model.eval()
 
@@ -60,7 +61,7 @@ def preprocessing_for(model: nn.Module, settings: Settings) -> Preprocessing:
     if len(mean) != len(std) or len(mean) not in (1, 3):
         raise TTEError(f"mean {mean} and std {std} need three values each, or one each for grey")
     size = (settings.image_size,) * 2 if settings.image_size else preprocessing.input_size[1:]
-    return replace(preprocessing, input_size=(len(mean), *size), mean=mean, std=std)
+    return replace(preprocessing, input_size=(len(mean), *size), mean=tuple(mean), std=tuple(std))
 
 
 def describe_weights(model: nn.Module, settings: Settings) -> str:
@@ -97,7 +98,7 @@ def _call_factory(name: str) -> nn.Module:
 
 
 def _create_with_timm(name: str, state: dict[str, Tensor] | None) -> nn.Module:
-    options = {}
+    options: dict[str, Any] = {}
     if not name.startswith(_TIMM_SOURCES):
         config = _timm_config(name)
         if state is not None and (head := state.get(f"{config.classifier}.weight")) is not None:
@@ -110,18 +111,16 @@ def _create_with_timm(name: str, state: dict[str, Tensor] | None) -> nn.Module:
 
 
 def _timm_config(name: str) -> timm.models.PretrainedCfg:
-    try:
-        if timm.is_model(name):
-            return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
-    except RuntimeError:  # a known architecture with an unknown tag
-        pass
-    known = [*timm.list_pretrained(), *timm.list_models(pretrained=True)]
-    close = difflib.get_close_matches(name, known, cutoff=0.3)
-    raise TTEError(
-        f"unknown model {name!r}: give a timm name"
-        + (f" (nearest: {', '.join(close)})" if close else "")
-        + ", a .safetensors file or package.module:factory"
-    )
+    architecture, _, tag = name.partition(".")
+    if not timm.is_model(architecture):
+        nearest = ", ".join(difflib.get_close_matches(architecture, timm.list_models(), cutoff=0))
+        raise TTEError(
+            f"unknown model {name!r}: give a timm name (nearest: {nearest}), "
+            "a .safetensors file or package.module:factory"
+        )
+    if tag:
+        require_choice("model", name, timm.models.get_arch_pretrained_cfgs(architecture))
+    return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
 
 
 def _architecture_beside(checkpoint: Path) -> str:

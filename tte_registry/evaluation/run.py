@@ -21,13 +21,9 @@ from tte_registry.errors import TTEError
 from tte_registry.evaluation.checkpoint import Checkpoint
 from tte_registry.evaluation.experiment import Experiment, fingerprint
 from tte_registry.evaluation.results import (
-    PREDICTIONS,
-    RESULT,
     Score,
     Tally,
-    read_json,
     write_csv_rows,
-    write_json,
 )
 from tte_registry.evaluation.settings import Resources, Settings
 
@@ -67,10 +63,9 @@ def run(
         if not tally.total.samples:
             file, reason = next(iter(tally.skipped_files.items()))
             raise TTEError(f"no image in {settings.data} could be read ({file}: {reason})")
-        (out / RESULT).unlink(missing_ok=True)  # An old result must not sit beside new rows.
-        checkpoint.finish(out / PREDICTIONS)
-        write_json(out / RESULT, progress.result() | {"fingerprint": identity})
-    return read_json(out / RESULT)
+        result = progress.result() | {"fingerprint": identity}
+        checkpoint.finish(result)
+    return result
 
 
 class _Run:

@@ -82,7 +82,7 @@ class Settings:
             return cls(**values)
         except ValidationError as error:
             first = error.errors()[0]
-            name, message = first["loc"][0], first["msg"].removeprefix("Value error, ")
+            name, message = str(first["loc"][0]), first["msg"].removeprefix("Value error, ")
             if first["type"] == "missing":
                 raise TTEError(f"the setting {name!r} is required") from error
             message = message[0].lower() + message[1:]

@@ -131,9 +131,9 @@ def preset_jobs(
     if preset.clean and "imagenet" not in folders:
         raise TTEError(f"{name} needs --imagenet FOLDER, the clean validation images")
     for stream in streams:
-        require_choice(f"stream of {name}", stream, preset.streams)
+        require_choice(f"{name} stream", stream, preset.streams)
     for row in rows:
-        require_choice(f"row of {name}", row, preset.rows)
+        require_choice(f"{name} row", row, preset.rows)
 
     jobs = []
     for model, stream, data_name, row, seed in itertools.product(

@@ -1,0 +1,110 @@
+import pkgutil
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.data.trees import write_corrupted, write_folder
+from tte_registry import TTEError
+from tte_registry.data.classes import Classes, is_imagenet_subset
+from tte_registry.data.datasets import Dataset
+from tte_registry.data.domains import UNLABELLED, FolderDomain
+
+
+def labels_by_folder(root, classes):
+    return dict(zip((domain := FolderDomain(root)).folders, domain.labels(classes), strict=True))
+
+
+def test_wordnet_ids_map_by_id_and_not_by_position(tmp_path):
+    write_folder(tmp_path, ["n15075141", "n01443537"], count=1)
+    assert labels_by_folder(tmp_path, Classes(1000)) == {"n01443537": 1, "n15075141": 999}
+
+
+def test_a_number_is_the_label(tmp_path):
+    write_folder(tmp_path, ["2", "10", "100"], count=1)
+    assert labels_by_folder(tmp_path, Classes(1000)) == {"2": 2, "10": 10, "100": 100}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "zèbre\nsea lion\n10\n",
+        "\ufeffzèbre\r\nsea lion \r\n10\r\n\r\n",
+        unicodedata.normalize("NFD", "zèbre\rsea lion\r10"),
+    ],
+)
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+def test_class_lists_from_any_system(tmp_path, content, form):
+    zebra = unicodedata.normalize(form, "zèbre")
+    write_folder(tmp_path / "data", [zebra, "sea lion", "10"], count=1)
+    (tmp_path / "classes.txt").write_bytes(content.encode())
+    classes = Classes.from_file(tmp_path / "classes.txt", 3)
+    assert labels_by_folder(tmp_path / "data", classes) == {zebra: 0, "sea lion": 1, "10": 2}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"name\na\nb\nc\n", "lists 4 classes but the model has 3"),
+        ("a\nb\nc".encode("utf-16"), "save it again as UTF-8"),
+        (b"a\na\nb", "ambiguous"),
+        (b"x\ny\nz", "folder 'a' is none of the model's 3 classes"),
+    ],
+)
+def test_a_bad_class_list_is_named(tmp_path, content, message):
+    (tmp_path / "classes.txt").write_bytes(content)
+    with pytest.raises(TTEError, match=message):
+        Classes.from_file(tmp_path / "classes.txt", 3).label("a")
+
+
+@pytest.mark.parametrize("subset", ["r", "a"])
+def test_imagenet_r_and_a_are_known_by_their_classes(subset):
+    wnids = pkgutil.get_data("timm.data", f"_info/imagenet_{subset}_synsets.txt").decode().split()
+    assert is_imagenet_subset(Path("renamed"), wnids)
+    assert not is_imagenet_subset(Path("renamed"), wnids[1:])
+
+
+def test_listing_leaves_out_what_is_hidden_or_no_image(tmp_path):
+    wanted = ["0/a b.JPG", "0/nested/é.Png", "1/x.webp", "loose.jpeg"]
+    unwanted = [".DS_Store", "0/._a.jpg", "0/Thumbs.db", ".cache/a.jpg", "__MACOSX/0/._a.jpg"]
+    for name in wanted + unwanted:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "1/loop").symlink_to(tmp_path)
+    (tmp_path / "2").symlink_to(tmp_path / "1")
+    domain = FolderDomain(tmp_path)
+    assert [domain.file(i) for i in range(len(domain))] == sorted([*wanted, "2/x.webp"])
+    assert domain.labels(Classes(3)).tolist() == [0, 0, 1, 2, UNLABELLED]
+
+
+def test_imagenet_c_layout(tmp_path):
+    dataset = Dataset(write_corrupted(tmp_path, ["fog", "snow", "spatter"], (3, 5), count=1))
+    assert dataset.layout == "imagenet-c"
+    assert dataset.select(()) == ["snow", "fog"]
+    assert dataset.select(["spatter", "fog"]) == ["spatter", "fog"]
+    assert dataset.domain("fog", 3).file(2) == "fog/3/2/000.png"
+    with pytest.raises(TTEError, match=r"no severity 1; it has \[3, 5\]"):
+        dataset.domain("fog", 1)
+    with pytest.raises(TTEError, match="has no frost; it has: fog, snow, spatter"):
+        dataset.select(["frost"])
+
+
+def test_cifar_c_layout(tmp_path):
+    np.save(tmp_path / "labels.npy", np.tile(np.array([7, 0, 3], dtype=np.uint8), 5))
+    rows = np.arange(15, dtype=np.uint8).reshape(15, 1, 1, 1)
+    np.save(tmp_path / "fog.npy", np.broadcast_to(rows, (15, 32, 32, 3)))
+    domain = Dataset(tmp_path).domain("fog", 4)
+    assert domain.labels(Classes(10)).tolist() == [7, 0, 3]
+    assert [domain.open(i).getpixel((0, 0))[0] for i in range(3)] == [9, 10, 11]
+    with pytest.raises(TTEError, match="labels from 0 to 7, but the model has 5"):
+        domain.labels(Classes(5))
+
+
+@pytest.mark.parametrize("array", [np.zeros((5, 3, 32, 32), np.uint8), np.array([{}] * 5)])
+def test_a_foreign_array_is_refused_and_never_unpickled(tmp_path, array):
+    np.save(tmp_path / "labels.npy", np.zeros(5))
+    np.save(tmp_path / "fog.npy", array)
+    with pytest.raises(TTEError, match=r"fog\.npy"):
+        Dataset(tmp_path).domain("fog", 5)

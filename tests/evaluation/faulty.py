@@ -1,0 +1,30 @@
+"""Models that stop a sweep at a known point, so that a test can kill it there."""
+
+import os
+import time
+from pathlib import Path
+
+from tests.data.trees import colour_model
+
+
+def stalling_model():
+    """If STALL names a file, the second run that loads this model creates it midway and hangs."""
+    model = colour_model()
+    if "STALL" not in os.environ:
+        return model
+    signal = Path(os.environ["STALL"])
+    if not (first_run := signal.with_suffix(".first")).exists():
+        first_run.touch()
+        return model
+
+    def stall(module, inputs):
+        if any(signal.parent.glob("killed/runs/*/.unfinished-*/adapter-1-*")):
+            signal.write_text(str(os.getpid()))
+            time.sleep(600)
+
+    model[0].register_forward_pre_hook(stall)
+    return model
+
+
+def crashing_model():
+    os._exit(9)

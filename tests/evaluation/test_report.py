@@ -1,0 +1,120 @@
+import base64
+import html
+import io
+import re
+import shutil
+import statistics
+from xml.etree import ElementTree
+
+import pytest
+from rich.console import Console
+
+from tests.data.trees import write_corrupted, write_folder
+from tests.evaluation.runs import evaluate, in_this_process, read_csv, settings
+from tte_registry import TTEError
+from tte_registry.evaluation.jobs import Job
+from tte_registry.evaluation.report import formats
+from tte_registry.evaluation.report.collect import collect
+from tte_registry.evaluation.report.page import write_page
+from tte_registry.evaluation.report.tables import Cell, Row, Table
+from tte_registry.evaluation.sweep import sweep
+
+HOSTILE = r"=1+1 <b>&$\x{a}$_[red]|%"
+
+
+@pytest.fixture(scope="module")
+def corrupted(tmp_path_factory):
+    return write_corrupted(tmp_path_factory.mktemp("c"), ["snow", "fog"], count=8)
+
+
+def test_seeds_are_averaged_and_nothing_else_is(corrupted, tmp_path):
+    seeds = [evaluate(corrupted, tmp_path / f"a{seed}", seed=seed, limit=9) for seed in range(3)]
+    shutil.copytree(tmp_path / "a0", tmp_path / "copy")
+    evaluate(corrupted, tmp_path / "b", limit=9, lr=0.5)
+    evaluate(corrupted, tmp_path / "c", limit=9, ensemble=False)
+    evaluate(corrupted, tmp_path / "d", stream="mixed")
+
+    reduced, mixed = collect(tmp_path).tables
+    assert [row.label for row in reduced.rows] == [
+        "tent+TTE (lr=0.05)",
+        "tent+TTE (lr=0.5)",
+        "tent",
+    ]
+    assert (reduced.columns, mixed.columns) == (["mean", "snow", "fog"], ["mixed"])
+    top1 = [result["top1"] for result in seeds]
+    assert len(set(top1)) > 1
+    expected = f"{statistics.mean(top1):.1f} ± {statistics.stdev(top1):.1f}"
+    assert str(reduced.rows[0].cells["mean"]) == expected
+    assert "Reduced run: 9 samples per domain." in reduced.notes
+    assert not any("Reduced" in note for note in mixed.notes)
+
+
+def test_plain_folders_are_columns_with_published_figures_beside(tmp_path):
+    right, wrong = write_folder(tmp_path / "a/val"), write_folder(tmp_path / "b/val", "120")
+    jobs = [
+        Job(settings(data), "Tent", {"mean": published}, "ViT")
+        for data, published in [(right, 10.0), (wrong, 20.0)]
+    ]
+    sweep(jobs, tmp_path / "out", in_this_process)
+    [table] = collect(tmp_path / "out").tables
+    assert table.text() == [
+        ["method", "mean", str(right), str(wrong)],
+        ["Tent", "50.0 (15.0)", "100.0 (10.0)", "0.0 (20.0)"],
+    ]
+
+
+def test_names_stay_text_everywhere(tmp_path):
+    data = write_folder(tmp_path / HOSTILE, ["@a", "-b", "+c"])
+    (data / "@a" / "<img src=x>.png").touch()
+    (tmp_path / "classes.txt").write_text("@a\n-b\n+c")
+    job = Job(settings(data, classes=tmp_path / "classes.txt", clean=data), HOSTILE)
+    assert not sweep([job], tmp_path / "out", in_this_process)
+    report = collect(tmp_path / "out")
+    formats.write_tables(tmp_path / "report", report.tables)
+    write_page(tmp_path / "report.html", report, HOSTILE)
+
+    [predictions] = tmp_path.glob("out/runs/*/predictions.csv")
+    rows = read_csv(predictions) + read_csv(tmp_path / "report.csv")
+    assert not [cell for row in rows for cell in row.values() if cell.startswith(tuple("=+-@"))]
+    assert {row["predicted_class"] for row in rows[:12]} == {"'@a", "'-b", "'+c"}
+    assert rows[-1]["method"] == f"'{HOSTILE}"
+
+    page = (tmp_path / "report.html").read_text()
+    assert not re.search("<b>|<img src=x|<script|https?:", page)
+    assert HOSTILE in html.unescape(page)
+    assert "<img src=x>.png" in html.unescape(page)
+    [image] = re.findall('base64,([^"]+)', page)
+    drawn = set(ElementTree.fromstring(base64.b64decode(image)).itertext())
+    assert {HOSTILE, "Ensemble momentum", "Clean accuracy after each domain, %"} <= drawn
+
+    in_latex = r"=1+1 \textless{}b\textgreater{}\&\$\textbackslash{}x\{a\}\$\_{[}red{]}\textbar{}\%"
+    assert f"{in_latex} & 100.0" in (tmp_path / "report.tex").read_text()
+    assert r"| =1+1 \<b\>\&\$\\x{a}\$\_\[red\]\|% | 100.0 |" in (tmp_path / "report.md").read_text()
+
+
+def test_a_wide_table_fits_the_terminal_and_loses_nothing():
+    cells = {f"domain{i}": Cell([i, i + 1.0]) for i in range(15)}
+    table = Table("title", [], list(cells), [Row("[red]\x1b[2J", cells)])
+    console = Console(file=io.StringIO(), width=80)
+    formats.print_table(console, table)
+    printed = console.file.getvalue()
+    assert all(f"{i + 0.5} ± 0.7" in printed for i in range(15))
+    assert r"[red]\x1b[2J" in printed
+
+
+def test_a_run_without_labels_has_a_report_too(tmp_path):
+    evaluate(write_folder(tmp_path / "data") / "0", tmp_path / "out")
+    report = collect(tmp_path / "out")
+    write_page(tmp_path / "report.html", report, "title")
+    assert "No labels" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "no finished run"), ("{", "damaged"), ('{"format": 2}', "not in format 1")],
+)
+def test_a_folder_without_good_results(tmp_path, content, message):
+    if content:
+        (tmp_path / "result.json").write_text(content)
+    with pytest.raises(TTEError, match=message):
+        collect(tmp_path)
