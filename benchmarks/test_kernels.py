@@ -5,12 +5,7 @@ import torch
 
 import tte_kernels as k
 from benchmarks import baseline
-
-ON_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")]
-COMPILED = pytest.param("compiled", marks=NEEDS_GPU)
-REPLAYED = pytest.param("ours, replayed", marks=NEEDS_GPU)
+from benchmarks.device import DEVICE, ON_GPU
 
 # ViT-B/16: the norm layers that Tent adapts, all its parameters, and ImageNet's classes.
 NORM_TENSORS, WIDTH, PARAMETERS, CLASSES = 50, 768, 86_567_656, 1000
@@ -22,30 +17,30 @@ def randn(*shape):
 
 
 @pytest.fixture
-def measure(benchmark, variant):
-    """Time `work`, which is built after this fixture has seeded the generator."""
+def measure(compare):
     torch.manual_seed(0)
     torch.compiler.reset()
 
-    def run(group, work):
-        benchmark.group, benchmark.extra_info["variant"] = group, variant
-        for _ in range(3 if ON_GPU else 0):  # builds the kernels and the optimizer's state
-            work()
-        if variant == "ours, replayed":
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
-                work()
-            work = graph.replay
+    def run(case, works, steps):
+        def repeated(work):
+            def repeat():
+                for _ in range(steps):
+                    work()
 
-        def work_and_wait():
-            work()
-            if ON_GPU:
-                torch.cuda.synchronize()
+            repeat()  # Builds the kernels and the optimizer's state.
+            return repeat
 
-        work_and_wait()
-        benchmark(work_and_wait)
+        compare(case, {name: repeated(work) for name, work in works.items()}, rounds=5, steps=steps)
 
     return run
+
+
+def replayed(work):
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return lambda work=work: graph.replay()  # `work` keeps the graph's tensors alive.
 
 
 def eager_kl(logits, teacher, bias):
@@ -89,43 +84,43 @@ def own_work_fused(logits, teacher, bias, upstream):
     return work
 
 
-def wrapper_for(variant):
-    return torch.compile if variant == "compiled" else lambda function: function
-
-
-@pytest.mark.parametrize("variant", ["baseline", COMPILED, "ours", REPLAYED])
 @pytest.mark.parametrize("batch", [1, 16, 64])
-def test_own_work(measure, variant, batch):
+def test_own_work(measure, batch):
     """De-biasing, the KL forward and backward, the SGD step, the merge and the bias update."""
     logits, teacher = randn(batch, CLASSES).requires_grad_(), randn(batch, CLASSES)
     inputs = (logits, teacher, randn(CLASSES), torch.full((batch,), 1 / batch, device=DEVICE))
-    if variant.startswith("ours"):
-        work = own_work_fused(*inputs)
-    else:
-        work = own_work_per_tensor(*inputs, wrapper_for(variant))
-    measure(f"TTE's own work, batch {batch}", work)
+    works = {
+        "baseline": own_work_per_tensor(*inputs, lambda function: function),
+        "ours": own_work_fused(*inputs),
+    }
+    if ON_GPU:
+        works["compiled"] = own_work_per_tensor(*inputs, torch.compile)
+        works["ours, replayed"] = replayed(own_work_fused(*inputs))
+    measure(f"TTE's own work, batch {batch}", works, steps=100)
 
 
-@pytest.mark.parametrize("variant", ["baseline", "ours"])
-def test_merge(measure, variant):
+def test_merge(measure):
     """The baseline gets flat vectors too, which is the best that eager PyTorch can do."""
     ensemble, adapter = randn(PARAMETERS), randn(PARAMETERS)
     works = {
         "baseline": lambda: baseline.merge([ensemble], [adapter], 0.999),
         "ours": lambda: k.ema_merge_(ensemble, adapter, 0.999),
     }
-    measure("Merge, 86 million values", works[variant])
+    measure("Merge, 86 million values", works, steps=3)
 
 
-@pytest.mark.parametrize("variant", ["baseline", COMPILED, "ours"])
-def test_dense_kl(measure, variant):
+def test_dense_kl(measure):
     """Forward and backward over one Cityscapes frame."""
     logits, teacher = randn(1, 19, 1024, 2048).requires_grad_(), randn(1, 19, 1024, 2048)
     bias, upstream = randn(19), randn(1, 1024, 2048)
-    divergence = k.reverse_kl
-    if variant != "ours":
-        divergence, bias = wrapper_for(variant)(eager_kl), bias.view(-1, 1, 1)
-    measure(
-        "Dense KL, 2 million rows of 19 classes",
-        lambda: torch.autograd.grad(divergence(logits, teacher, bias), logits, upstream),
-    )
+
+    def both_ways(divergence, bias):
+        return lambda: torch.autograd.grad(divergence(logits, teacher, bias), logits, upstream)
+
+    works = {
+        "baseline": both_ways(eager_kl, bias.view(-1, 1, 1)),
+        "ours": both_ways(k.reverse_kl, bias),
+    }
+    if ON_GPU:
+        works["compiled"] = both_ways(torch.compile(eager_kl), bias.view(-1, 1, 1))
+    measure("Dense KL, 2 million rows of 19 classes", works, steps=10 if ON_GPU else 1)
