@@ -6,7 +6,7 @@ a graph, and stay the same on every device, for every selection and any number o
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from threading import RLock
 
 import torch
@@ -22,6 +22,16 @@ def _mix(x: Tensor) -> Tensor:
     return (x ^ ((x >> 27) & (2**37 - 1))) * -0x6B2FB644ECCEEE15
 
 
+@contextmanager
+def forked_generators(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch's global generators, for code that draws from them, and then put them back."""
+    with _global_generator, torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed % 2**63)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed % 2**63)
+        yield
+
+
 class Draws:
     """One step's draws. Each call gives new numbers, in the same order on every run."""
 
@@ -35,16 +45,8 @@ class Draws:
     def shared(self, shape: tuple[int, ...]) -> Tensor:
         return self._uniform(0, 1, shape)[0]
 
-    @contextmanager
-    def seeded(self) -> Iterator[None]:
-        """Fork torch's global generators, for code that draws from them."""
-        seed = int(self._key()) % 2**63
-        device = self._seed.device
-        with _global_generator, torch.random.fork_rng([device] if device.type == "cuda" else []):
-            torch.default_generator.manual_seed(seed)
-            if device.type == "cuda":
-                torch.cuda.default_generators[device.index].manual_seed(seed)
-            yield
+    def seeded(self) -> AbstractContextManager[None]:
+        return forked_generators(int(self._key()), self._seed.device)
 
     def _key(self) -> Tensor:
         self._calls += 1

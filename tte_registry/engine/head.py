@@ -1,6 +1,7 @@
 """Finds a model's head, and the shape of its output, by running one sample through it."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,53 +52,47 @@ def find_signature(
     model: nn.Module, batch: Batch, head: str | None, narrow: Callable[[Tensor], Tensor]
 ) -> Signature:
     """The head is the last linear or convolutional layer on which the logits depend."""
-    calls: list[tuple[str, Tensor, Tensor]] = []
     names = {
         module: name
         for name, module in model.named_modules()
         if (isinstance(module, HEAD_TYPES) if head is None else name == head)
     }
-    tracer = torch.zeros((), device=batch.main.device, requires_grad=True)
-
-    def trace(module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-        if args and isinstance(output, Tensor) and len(output) == len(batch):
-            output = output + tracer
-            calls.append((names[module], args[0], output))
-            return output.clone()  # The next layer may work in place.
-        return output
-
-    handles = [module.register_forward_hook(trace) for module in names]
-    try:
-        with torch.enable_grad():
-            logits = logits_of(batch.call(model))
-    finally:
-        for handle in handles:
-            handle.remove()
-
+    called: list[nn.Module] = []
+    with torch.no_grad(), ExitStack() as hooks:
+        for module in names:
+            hooks.enter_context(module.register_forward_hook(lambda m, *_: called.append(m)))
+        logits = logits_of(batch.map(torch.clone).call(model))
     shapes = tuple(batch.main.shape[1:]), narrow(logits).shape[1], logits.ndim > 2
-    for name, features, output in reversed(calls):
-        if _depends(logits, output):
-            module = model.get_submodule(name)
+
+    for module in reversed(called):
+        if (traced := _trace(model, batch, module)) is not None:
+            features, output = traced
             axis = features.ndim - 1 if isinstance(module, nn.Linear) else 1
             width = tuple(n if i == axis else 1 for i, n in enumerate(features.shape))[1:]
-            one_matrix = (
-                isinstance(module, HEAD_TYPES) and module.weight[0].numel() == features[0].numel()
+            linear = (
+                isinstance(module, HEAD_TYPES)
+                and module.weight[0].numel() == features[0].numel()
+                and _same_values(logits, output)
             )
-            linear = one_matrix and _same_values(logits, output)
-            return Signature(*shapes, head=name, feature_shape=width, linear_head=linear)
+            return Signature(*shapes, head=names[module], feature_shape=width, linear_head=linear)
     if head is not None:
         raise TTEError(f"head={head!r} is not a layer through which the logits pass")
     return Signature(*shapes, head=None, feature_shape=(), linear_head=False)
 
 
-def _depends(logits: Tensor, output: Tensor) -> bool:
-    if not logits.requires_grad:
-        return False
-    ones = torch.ones_like(logits)
-    return (
-        torch.autograd.grad(logits, output, ones, retain_graph=True, allow_unused=True)[0]
-        is not None
-    )
+def _trace(model: nn.Module, batch: Batch, layer: nn.Module) -> tuple[Tensor, Tensor] | None:
+    """The layer's input and output, if they hold one row per sample and reach the logits."""
+    calls: list[tuple[Tensor, Tensor]] = []
+
+    def mark(module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        if not (args and isinstance(output, Tensor) and len(output) == len(batch)):
+            return output
+        calls.append((args[0], output.detach().requires_grad_()))
+        return calls[-1][1].clone()  # The next layer may work in place.
+
+    with torch.enable_grad(), layer.register_forward_hook(mark):
+        logits = logits_of(batch.map(torch.clone).call(model))
+    return calls[-1] if calls and logits.requires_grad else None
 
 
 def _same_values(logits: Tensor, output: Tensor) -> bool:

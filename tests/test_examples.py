@@ -1,0 +1,114 @@
+"""The docs' examples run as they are written, with small random models in place of downloads."""
+
+import re
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import torchvision
+import transformers as hf
+from PIL import Image
+
+import tte_registry as tte
+from tests.models import golden_images, golden_model, randn
+
+ROOT = Path(__file__).parents[1]
+SMALL = {
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 32,
+}
+VISION = {"image_size": 32, "patch_size": 8, **SMALL}
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def tokenize(texts, **settings):
+    ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(list(t.encode())) for t in texts], True)
+    return {"input_ids": ids, "attention_mask": (ids != 0).long()}
+
+
+def text_classifier():
+    config = hf.DistilBertConfig(vocab_size=128, dim=16, n_layers=2, n_heads=2, hidden_dim=32)
+    return hf.DistilBertForSequenceClassification(config).eval()
+
+
+@pytest.fixture
+def no_downloads(monkeypatch):
+    text = {"vocab_size": 128, "bos_token_id": 1, "eos_token_id": 2, **SMALL}
+    stand_ins = {
+        hf.AutoImageProcessor: lambda: hf.ViTImageProcessor(size={"height": 32, "width": 32}),
+        hf.AutoTokenizer: lambda: tokenize,
+        hf.AutoModelForImageClassification: lambda: hf.ViTForImageClassification(
+            hf.ViTConfig(**VISION)
+        ),
+        hf.AutoModelForSequenceClassification: text_classifier,
+        hf.CLIPModel: lambda: hf.CLIPModel(hf.CLIPConfig(text_config=text, vision_config=VISION)),
+    }
+    for loader, build in stand_ins.items():
+        monkeypatch.setattr(loader, "from_pretrained", lambda name, build=build: build())
+    segmenter = torchvision.models.segmentation.lraspp_mobilenet_v3_large
+    monkeypatch.setattr(
+        torchvision.models.segmentation,
+        segmenter.__name__,
+        lambda weights: segmenter(weights_backbone=None),
+    )
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained: golden_model("gn"))
+    for name, value in {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": "0",
+        "RANK": "0",
+        "WORLD_SIZE": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }.items():
+        monkeypatch.setenv(name, value)
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        pytest.param(code, id=f"{page} {place}")
+        for page in ("README.md", "docs/adapter.md", "docs/beyond-classifiers.md")
+        for place, code in enumerate(examples(page))
+    ],
+)
+def test_an_example_adapts(code, no_downloads, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {
+        "photos": [Image.effect_noise((40, 30), 64).convert("RGB")] * 2,
+        "images": randn(2, 3, 32, 32),
+        "model": golden_model("vit"),
+        "stream": golden_images()[:2],
+    }
+    exec(code, names)
+    if "adapter" in names:
+        assert names["logits"].isfinite().all()
+        assert names["adapter"].stats.samples >= len(names["logits"]) > 1
+    else:
+        assert any(
+            isinstance(value, type) and issubclass(value, tte.Method) for value in names.values()
+        )
+
+
+@pytest.mark.parametrize("method", ["tent", "eta", "sar"])
+def test_a_text_model_learns_from_its_keywords(method):
+    torch.manual_seed(0)
+    model, batch = text_classifier(), tokenize(["short", "rather longer", "mid size"])
+    options = {} if method == "tent" else {"entropy_margin": 1.5}
+    adapter = tte.adapt(model, method, lr=1.0, ensemble=tte.Ensemble.paper(), **options)
+
+    torch.testing.assert_close(adapter(**batch), model(**batch).logits)
+
+    assert adapter.stats.selected_samples == 3
+    assert not torch.equal(adapter.predict(**batch), model(**batch).logits)
+    torch.testing.assert_close(adapter.predict(**batch), adapter.export()(**batch).logits)
+
+
+def test_a_method_that_needs_images_says_so():
+    with pytest.raises(tte.TTEError, match=r"deyo needs images.*torch\.int64 \[1, 4\]"):
+        tte.adapt(text_classifier(), "deyo", entropy_margin=1.5)(**tokenize(["text"]))
