@@ -1,3 +1,5 @@
+import math
+
 import torch
 from torch import Tensor
 
@@ -23,7 +25,7 @@ class ReCAP(LowerNormMethod):
         self,
         source: source_data.Source | None = None,
         source_samples: int = 2000,
-        region_scale: float = 1.2,
+        region_scale: float | None = None,
         instability_weight: float = 0.5,
         entropy_margin: float | None = None,
         weight_cap: float | None = None,
@@ -35,7 +37,7 @@ class ReCAP(LowerNormMethod):
         super().__init__()
         self.source = source_data.required(source, "recap", "the variance of its features")
         self.source_samples = options.count("source_samples", source_samples, 2)
-        self.region_scale = options.number("region_scale", region_scale, 0)
+        self.region_scale = region_scale and options.number("region_scale", region_scale, 0)
         self.instability_weight = options.number("instability_weight", instability_weight, 0)
         self.entropy_margin = entropy_margin and options.number("entropy_margin", entropy_margin)
         self.weight_cap = None if weight_cap is None else options.positive("weight_cap", weight_cap)
@@ -52,10 +54,9 @@ class ReCAP(LowerNormMethod):
         matrix, _ = setup.classifier()
         steps = setup.steps(self.source, self.source_samples)
         variance, _ = source_data.variance_and_mean(step.features[step.valid] for step in steps)
-        # The authors' code has a further factor of 10, on variances that it ships. On measured
-        # ones, that leaves no sample below the margin.
-        scaled = matrix * (variance * self.region_scale).sqrt()
-        log_coupling = torch.cdist(scaled, scaled).fill_diagonal_(0).square() / 2
+        scaled = matrix * variance.sqrt()
+        spread = torch.cdist(scaled, scaled).fill_diagonal_(0).square() / 2
+        log_coupling = spread * self._region_scale(spread)
         self.register_buffer("coupling", log_coupling.clamp_max(HIGHEST_LOG_COUPLING).exp())
         self.register_buffer("offset", 0.0005 * matrix.square().sum(1))
 
@@ -90,6 +91,16 @@ class ReCAP(LowerNormMethod):
     @tte.hookimpl
     def tte_reset(self) -> Tensor:
         return self.recovery.is_due()
+
+    def _region_scale(self, spread: Tensor) -> float:
+        """The region's variance over the features'.
+
+        The authors' code has 1.2 / 0.1, for variances that it ships. With measured ones, that
+        leaves no sample below the margin, and on some models neither does 1.2.
+        """
+        if self.region_scale is not None:
+            return self.region_scale
+        return min(1.2, float(0.4 * math.log(len(spread)) / spread.mean().clamp_min(1e-12)))
 
     def _log_reach(self, step: tte.Step) -> Tensor:
         """[B, K]: ln Σ_k coupling_jk·p_k."""
