@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tte_registry.adapter import adapt
 from tte_registry.engine.step import Step
+from tte_registry.ensemble import Ensemble
 from tte_registry.hookspecs import hookimpl
 from tte_registry.method import Method
 from tte_registry.registry import method_options
@@ -50,7 +51,7 @@ def gradient_flow(trial: Trial) -> str:
     if not trial.hooks.has_loss:
         if trial.hooks.owns_step and trial.learns:
             return "its own step learns"
-        lack = f"it made no update in {stats.samples} samples"
+        lack = f"the optimizer changed nothing in {stats.samples} samples"
         raise NotApplicable(lack if trial.hooks.owns_step else "it has no loss")
     if not trial.selects:
         raise Broken(
@@ -92,7 +93,7 @@ def empty_selection(trial: Trial) -> None:
 def non_finite_row(trial: Trial) -> None:
     # The bad row comes last, so that the others keep their random draws.
     bad = torch.full_like(images(1, seed=0), torch.nan)
-    found = run(trial.adapter(), [torch.cat([batch, bad]) for batch in stream()])
+    found = run(trial.adapter(), [torch.cat([batch, bad]) for batch in stream()], trial.reference)
     if not all(logits[-1].isnan().all() for logits in found.logits):
         raise Broken("a non-finite row does not get NaN logits")
     _require_same(
@@ -133,9 +134,8 @@ def masked_step(trial: Trial) -> None:
         raise NotApplicable("it owns its whole step")
     batches = stream()
     batches.insert(2, torch.full_like(batches[0], torch.nan))
-    compacted, masked = (
-        run(trial.adapter(execution=way), batches) for way in ("compacted", "masked")
-    )
+    compacted = run(trial.adapter(), batches)
+    masked = run(trial.adapter(execution="masked"), batches, guide=compacted)
     message = (
         "the masked and the compacted step differ in {}; a masked step runs every hook even "
         "when no row is selected, so change buffers in tte_update"
@@ -146,7 +146,8 @@ def masked_step(trial: Trial) -> None:
 def with_tte(trial: Trial) -> None:
     if refusal := trial.hooks.ensemble_refusal():
         raise NotApplicable(refusal)
-    joined = replace(trial, ensemble=True).sharpened()
+    # A CNN's default dropout, 0.9, would leave two of these models' features.
+    joined = replace(trial, ensemble=Ensemble(dropout=0.4)).sharpened()
     for check in (shapes, gradient_flow, empty_selection, reset, resume, masked_step):
         check(joined)
 
@@ -186,10 +187,10 @@ def _require_same(
             if not name.startswith(without):
                 pairs[repr(name)] = tensor, found.states[step][name]
         for name, (ours, theirs) in pairs.items():
-            scale = (
-                max(1.0, float(ours.double().nan_to_num(0, 0, 0).abs().max()))
-                if ours.numel()
-                else 0.0
-            )
-            if not torch.allclose(ours.double(), theirs.double(), 0, tolerance * scale, True):
+            if not (torch.equal(ours, theirs) or _close(ours.double(), theirs.double(), tolerance)):
                 raise Broken(message.format(name))
+
+
+def _close(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
+    scale = max(1.0, float(ours.nan_to_num(0, 0, 0).abs().max()))
+    return torch.allclose(ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True)

@@ -29,7 +29,8 @@ def stream() -> list[Tensor]:
 
 
 def source_batches() -> list[Tensor]:
-    return list(images(2 * BATCH_SIZE, seed=2).split(BATCH_SIZE))
+    """Faint ones: a wide spread of clean features makes a method like ReCAP trust no sample."""
+    return list((0.1 * images(2 * BATCH_SIZE, seed=2)).split(BATCH_SIZE))
 
 
 def _cnn() -> nn.Module:
@@ -56,8 +57,9 @@ def _vit() -> nn.Module:
 ARCHITECTURES: dict[str, Callable[[], nn.Module]] = {"BatchNorm CNN": _cnn, "ViT": _vit}
 
 
+@cache
 def small_model(architecture: str, sharpness: float) -> nn.Module:
-    """`sharpness` is the standard deviation of each logit over images."""
+    """`sharpness` is the standard deviation of each logit over images. Do not change the model."""
     model = copy.deepcopy(_standardised(architecture))
     for parameter in _head(model).parameters():
         parameter.detach().mul_(sharpness)
@@ -65,7 +67,6 @@ def small_model(architecture: str, sharpness: float) -> nn.Module:
 
 
 @cache
-@torch.inference_mode(False)
 @torch.no_grad()
 def _standardised(architecture: str) -> nn.Module:
     with torch.random.fork_rng(devices=[]):

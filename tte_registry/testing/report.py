@@ -61,7 +61,7 @@ def check_method(method: MethodSpec, /, **options: Any) -> Report:
 
 def run_checks(method: MethodSpec, /, **options: Any) -> Report:
     """As `check_method`, but only a method that cannot even be made raises an error."""
-    with torch.random.fork_rng(devices=[]), quiet():
+    with torch.inference_mode(False), torch.random.fork_rng(devices=[]), quiet():
         name = Trial(method, options).hooks.name
         return Report(name, list(_outcomes(method, options)))
 

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from tte_registry.adapter import Adapter, adapt
 from tte_registry.engine.hooks import Hooks
 from tte_registry.engine.stats import Stats
+from tte_registry.ensemble import Ensemble
 from tte_registry.errors import TTEError
 from tte_registry.method import Method
 from tte_registry.registry import MethodSpec, create_methods, method_options
@@ -33,9 +34,15 @@ class Run(NamedTuple):
         return Run(self.logits[step:], self.states[step:], self.stats)
 
 
-def run(adapter: Adapter, batches: Iterable[Tensor]) -> Run:
-    steps = [(adapter(batch), adapter.state_dict()) for batch in batches]
-    return Run([logits for logits, _ in steps], [state for _, state in steps], adapter.stats)
+def run(adapter: Adapter, batches: Iterable[Tensor], guide: Run | None = None) -> Run:
+    """With a `guide`, each step starts from that run's state, so that rounding cannot build up."""
+    logits, states = [], []
+    for step, batch in enumerate(batches):
+        if guide and step:
+            adapter.load_state_dict(guide.states[step - 1])
+        logits.append(adapter(batch))
+        states.append(adapter.state_dict())
+    return Run(logits, states, adapter.stats)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +51,7 @@ class Trial:
     options: Mapping[str, Any]
     architecture: str = next(iter(ARCHITECTURES))
     sharpness: float = SHARPNESSES[0]
-    ensemble: bool = False
+    ensemble: Ensemble | Literal[False] = False
 
     @cached_property
     def hooks(self) -> Hooks:
