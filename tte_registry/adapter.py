@@ -234,9 +234,10 @@ class Adapter:
             flat = engine.weights if weights == "adapter" else engine.predicting_weights
             for name, value in zip(adapted.names, adapted.views(flat), strict=True):
                 model.get_parameter(name).copy_(value)
-            if engine.statistics is not None:
+            statistics = engine.statistics if weights == "adapter" else engine.predicting_statistics
+            if statistics is not None:
                 stored = stored_statistics(model)
-                torch._foreach_copy_(stored, engine.statistics.split([len(t) for t in stored]))
+                torch._foreach_copy_(stored, statistics.split([len(t) for t in stored]))
             return model
 
     def __repr__(self) -> str:

@@ -21,14 +21,17 @@ SMALLEST_BATCH = 4
 RECORD_MOMENTUM = 0.1
 
 
-def automatic_share(rows: Tensor) -> float | Tensor:
-    """The batch's share of the statistics: all for many finite `rows`, and none for a handful."""
+def automatic_share(rows: Tensor, *, blend: bool) -> float | Tensor:
+    """The batch's share of the statistics, which is none for a handful of finite `rows`.
+
+    It grows to a half. A full batch then has it all, as the methods' authors intend, unless
+    asked to `blend`.
+    """
     if len(rows) < SMALLEST_BATCH:
         return 0.0
     count = rows.sum()
-    return torch.where(
-        count >= FULL_BATCH, 1.0, count / (count + FULL_BATCH) * (count >= SMALLEST_BATCH)
-    )
+    share = count / (count + FULL_BATCH) * (count >= SMALLEST_BATCH)
+    return torch.where(count >= FULL_BATCH, 0.5 if blend else 1.0, share)
 
 
 def batch_norm_layers(model: nn.Module) -> list[_BatchNorm]:
@@ -102,6 +105,10 @@ class UseStatistics(TorchFunctionMode):
             variance = running_var.float().lerp(variance, share)
         if statistics.record is not None:
             self._note(running_mean, running_var, mean, variance)
+        if not mean.requires_grad:  # Then the library's fused kernel gives the right gradient.
+            dtype = torch.promote_types(input.dtype, torch.float32)
+            arguments = (t if t is None else t.to(dtype) for t in (mean, variance, weight, bias))
+            return F.batch_norm(input, *arguments, eps=eps)  # type: ignore[misc]
         scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
         shift = (0 if bias is None else bias) - mean * scale
         shape = (-1, *(1,) * (input.ndim - 2))
@@ -113,12 +120,17 @@ class UseStatistics(TorchFunctionMode):
         self.used[id(stored_mean)], self.used[id(stored_var)] = mean.detach(), variance.detach()
 
 
-def record_(average: Tensor, used: Tensor) -> None:
-    average.copy_(torch.where(used.isfinite().all(), average.lerp(used, RECORD_MOMENTUM), average))
+def record_(average: Tensor, used: Tensor, share: float | Tensor) -> None:
+    counts = used.isfinite().all() & (share > 0)
+    average.copy_(torch.where(counts, average.lerp(used, RECORD_MOMENTUM), average))
 
 
 def _moments(x: Tensor, rows: Tensor | None, unbiased: bool) -> tuple[Tensor, Tensor]:
     """Each channel's mean and variance over space and the chosen rows."""
+    if rows is None and unbiased and not x.requires_grad and x.numel() > x.shape[1]:
+        mean, variance = x.new_zeros(2, x.shape[1], dtype=torch.promote_types(x.dtype, torch.float))
+        torch.batch_norm_update_stats(x, mean, variance, 1.0)  # One fused pass.
+        return mean.float(), variance.float()
     x = x.float().unsqueeze(-1).flatten(2)
     row_mean = x.mean(2)
     row_variance = (x - row_mean.unsqueeze(2)).square().mean(2)

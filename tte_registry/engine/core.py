@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tte_registry.engine.batch import Batch
 from tte_registry.engine.batch_norm import Statistics, automatic_share, stored_statistics
-from tte_registry.engine.draws import Draws
-from tte_registry.engine.ensembling import Ensembling
+from tte_registry.engine.draws import Draws, forked_generators
+from tte_registry.engine.ensembling import Ensembling, without_dropout
 from tte_registry.engine.flat import flatten
 from tte_registry.engine.head import Signature
 from tte_registry.engine.hooks import Expect, Hooks
@@ -58,13 +58,17 @@ class Engine:
 
         ensemble = settings.ensemble
         self._ensembling: Ensembling | None = None
+        self.watch: Watch | None = None
         if ensemble:
+            if ensemble.watch and not settings.episodic:
+                self.watch = Watch(state, self.meters, can_fall_back=not ensemble.single_pass)
             self._ensembling = Ensembling(
                 ensemble, state, self.meters, network.source, settings.backend
             )
-        self.watch = Watch(state) if ensemble and ensemble.watch and not settings.episodic else None
 
         shares = {"batch": 1.0, "source": 0.0, "auto": hooks.first("tte_statistics")}
+        if not (hooks.has_loss or hooks.owns_step or hooks.has("tte_statistics")):
+            shares["auto"] = 0.0
         self._fixed_share = shares[settings.norm_stats] if network.has_batch_norm else 0.0
         if network.lacks_statistics:
             self._fixed_share = 1.0
@@ -75,13 +79,27 @@ class Engine:
     @property
     def predicting_weights(self) -> Tensor:
         averaged = self._ensembling.weights if self._ensembling else None
-        return self.weights if averaged is None or self.settings.episodic else averaged
+        if averaged is None or self.settings.episodic:
+            return self.weights
+        return averaged.where(self.watch.serving, self.network.source) if self.watch else averaged
+
+    @property
+    def predicting_statistics(self) -> Tensor | None:
+        if self.statistics is None or self._statistics_trusted is None:
+            return self.statistics
+        return self.statistics.where(self._statistics_trusted, self.state.initial["statistics"])
+
+    @property
+    def _statistics_trusted(self) -> Tensor | None:
+        """Whether predictions may use the batch's statistics; None if no watch decides that."""
+        decides = self.watch and self.watch.can_fall_back and self._fixed_share is None
+        return self.watch.trusted if self.watch and decides else None
 
     def set_up(self, signature: Signature) -> None:
         self.network.set_up(signature)
         for name, method, _ in self.hooks.methods:
             refuse_if_claimed(name, method)
-        with torch.enable_grad():
+        with torch.enable_grad(), forked_generators(self.settings.seed, self.state.device):
             self.hooks.call("tte_setup", setup=Setup(self.network, self.layers, self._observe))
         for place, named in enumerate(self.hooks.methods):
             self.state.claim_buffers(f"method.{place}", named.method)
@@ -96,7 +114,7 @@ class Engine:
         """Logits without learning, on this rank alone. The caller undoes changes to buffers."""
         with self._begin(batch, Plan(Place(0, len(batch)))) as (context, request):
             context.ranks = Ranks()
-            return self._answer(Step(context, replace(request, weights=self.predicting_weights)))
+            return self._answer(Step(context, self._predicting(request, context)))
 
     def step(self, batch: Batch, plan: Plan) -> Tensor:
         if self.settings.episodic:
@@ -118,12 +136,17 @@ class Engine:
             request, grad=True, taped=plan.taped and not request.statistics.ties_rows
         )
         if self._ensembling:
-            student, predictor = self._ensembling.passes(context, learning)
+            predicting = self._predicting(request, context)
+            student, predictor = self._ensembling.passes(context, learning, predicting)
         else:
             student = predictor = Step(context, learning)
         logits = None if self.settings.episodic else self._answer(predictor)
 
-        context.objective = objective = Objective(self.hooks, self._ensembling, predictor)
+        teacher = predictor
+        if self.watch:
+            candidate = without_dropout(student) if self.watch.can_fall_back else predictor
+            teacher = self.watch.teacher(candidate, predictor)
+        context.objective = objective = Objective(self.hooks, self._ensembling, teacher)
         final = objective.select(student)
         self._learn(objective, student, final)
         if logits is None:
@@ -131,12 +154,19 @@ class Engine:
 
         self.state.settle_buffers()
         resets = list(self.hooks.answers("tte_reset", Expect((), boolean=True), step=final))
-        alarms = [self.watch.alarm(predictor)] if self.watch and plan.watched else []
+        alarms = [self.watch.judge(candidate, predictor, due=plan.watched)] if self.watch else []
         for counter, flags in (("resets", resets), ("rollbacks", alarms)):
             if flags and context.may_hold(flag := torch.stack(flags).any()):
                 self.state.recover(flag)
                 self.meters[counter].add_(flag)
         return logits
+
+    def _predicting(self, request: Request, context: Context) -> Request:
+        statistics = request.statistics
+        if (trusted := self._statistics_trusted) is not None and statistics.ties_rows:
+            share = statistics.share * trusted
+            statistics = replace(statistics, share=share if context.masked else float(share))
+        return replace(request, weights=self.predicting_weights, statistics=statistics)
 
     def _learn(self, objective: Objective, student: Step, final: Step) -> None:
         context, meters = student._context, self.meters
@@ -159,7 +189,7 @@ class Engine:
             divergence = final.mean(objective.divergence(student).detach())
             merge = self._ensembling.merge(divergence, context.place.batch_size, gate)
             self._ensembling.update_bias(student, gate)
-        lr = self.lr * self.watch.trust if self.watch else self.lr
+        lr = self.lr * self.watch.pace if self.watch else self.lr
         self._optimizer.step(gradient, lr, gate, merge)
         meters["selected_samples"].add_(selected * learns)
         meters["loss"].copy_(torch.where(learns, loss.detach(), meters["loss"]))
@@ -223,9 +253,9 @@ class Engine:
             rows = torch.zeros_like(rows)
         share: float | Tensor | None = self._fixed_share
         if share is None:
-            share = automatic_share(rows)
+            share = automatic_share(rows, blend=self.watch is not None)
             share = share if plan.masked else float(share)
-        as_prior = self._fixed_share is not None
+        as_prior = self._fixed_share is not None or self.watch is not None
         return Request(
             batch, self.weights, rows, Statistics(share, as_prior, record=self.statistics)
         )

@@ -1,5 +1,6 @@
 """Test-Time Ensemble's part in a step: dropout, the de-biased KL, the merge and the bias."""
 
+import copy
 from dataclasses import replace
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 import tte_kernels
 from tte_kernels import AdaptiveMomentum, Backend
 from tte_registry.engine.head import Signature
+from tte_registry.engine.network import Output
 from tte_registry.engine.optimizer import Merge
 from tte_registry.engine.passes import Request
 from tte_registry.engine.state import State
@@ -16,6 +18,20 @@ from tte_registry.engine.step import Context, Step
 from tte_registry.ensemble import Ensemble
 
 ANCHOR_SAMPLES = 64
+
+
+def without_dropout(student: Step) -> Step:
+    """The adapter's logits without dropout: from its head alone, if that is one matrix."""
+    context, request = student._context, student._request
+    plain = Step(context, replace(request.unrecorded(), keep=None, grad=False, taped=False))
+    if request.keep is not None and not context.network.signature.linear_head:
+        return plain._evaluated()
+    logits, features = (part.detach() for part in student._pass.output)
+    if request.keep is not None:
+        logits = context.network.classify(features, plain.weights)
+    plain._pass = copy.copy(student._pass)
+    plain._pass.output = Output(logits, features)
+    return plain
 
 
 class Ensembling:
@@ -31,18 +47,18 @@ class Ensembling:
     def set_up(self, signature: Signature) -> None:
         self._bias = self._state.zeros("ensemble.bias", signature.num_classes)
 
-    def passes(self, context: Context, request: Request) -> tuple[Step, Step]:
-        """The adapter's pass, under dropout, and the teacher's, which predicts."""
+    def passes(self, context: Context, learning: Request, predicting: Request) -> tuple[Step, Step]:
+        """The adapter's pass, under dropout, and the one that predicts."""
         dropout, signature = self.settings.dropout, context.network.signature
         keep = None
         if dropout and signature.head is not None:
-            draws = context.draws.per_row(len(request.batch), signature.feature_shape)
+            draws = context.draws.per_row(len(learning.batch), signature.feature_shape)
             keep = (draws >= dropout) / (1 - dropout)
         if self.weights is None:
-            student = Step(context, replace(request, keep=keep))
-            return student, student._without_dropout()
-        teacher = Step(context, replace(request, weights=self.weights, grad=False, taped=False))
-        return Step(context, replace(request.unrecorded(), keep=keep)), teacher._evaluated()
+            student = Step(context, replace(learning, keep=keep))
+            return student, without_dropout(student)
+        student = Step(context, replace(learning.unrecorded(), keep=keep))
+        return student, Step(context, predicting)._evaluated()
 
     def divergence(self, student: Step, teacher: Step) -> Tensor:
         """Per row: KL(student ‖ de-biased teacher), or the variant that an ablation asks for."""

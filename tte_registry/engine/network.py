@@ -34,8 +34,10 @@ DTYPES = {
     "fp16": torch.float16,
     "int8": torch.float32,
 }
-# In a smaller model, the bookkeeping of a tape costs more than the arithmetic that it saves.
-SMALLEST_TAPED_MODEL = 1_000_000
+# In a smaller model, a tape or another memory layout costs more than it saves.
+SMALLEST_TUNED_MODEL = 1_000_000
+# Channels-last reorders the weights on every call, which only a larger batch repays.
+SMALLEST_CHANNELS_LAST_BATCH = 8
 
 
 class Output(NamedTuple):
@@ -82,10 +84,13 @@ class Network:
         )
         self._keep: Tensor | None = None
         self._features: Tensor | None = None
+        size = sum(parameter.numel() for parameter in plain.parameters())
+        self._tuned = self.device.type == "cpu" and size >= SMALLEST_TUNED_MODEL and not compile
         self._tapeable: bool | None = None
+        self._channels_last: bool | None = None
 
     def inspect(self, batch: Batch) -> Signature:
-        sample = batch.map(lambda tensor: tensor[:1].clone())
+        sample = batch.map(lambda tensor: tensor[:1])
         with UseStatistics(Statistics(), self._stored) if self.lacks_statistics else nullcontext():
             return find_signature(self.model, sample, self._head_name, self._checked_columns)
 
@@ -106,7 +111,7 @@ class Network:
         with UseStatistics(statistics, self._stored) as mode:
             output = self._call(batch, keep)
         if statistics.record is not None:
-            record_(statistics.record, mode.recorded())
+            record_(statistics.record, mode.recorded(), statistics.share)
         return output
 
     def classifier(self, weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -131,9 +136,7 @@ class Network:
         """Whether a tape is worth its cost, and gives this model's true gradient."""
         if self._tapeable is None:
             self._tapeable = (
-                self.device.type == "cpu"
-                and not self.compiled
-                and sum(map(Tensor.numel, self.plain.parameters())) >= SMALLEST_TAPED_MODEL
+                self._tuned
                 and list(batch.tensors) == batch.data_keys
                 and gives_true_gradient(
                     lambda batch, weights: self.run(batch, weights, Statistics()).logits,
@@ -146,6 +149,17 @@ class Network:
             )
         return self._tapeable
 
+    def prefers_channels_last(self, batch: Batch) -> bool:
+        """Whether convolutions would be faster so, and the model takes that layout."""
+        if not self._tuned or batch.main.ndim != 4 or len(batch) < SMALLEST_CHANNELS_LAST_BATCH:
+            return False
+        if self._channels_last is None:
+            convolutions = sum(isinstance(module, nn.Conv2d) for module in self.model.modules())
+            self._channels_last = convolutions > 1 and self._runs(
+                batch.map(lambda t: t[:2].clone()).channels_last()
+            )
+        return self._channels_last
+
     @cached_property
     def fingerprint(self) -> str:
         """Identifies the source weights, whichever precision or wrapper they run under."""
@@ -154,6 +168,14 @@ class Network:
             if isinstance(tensor, Tensor):
                 digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:16]
+
+    def _runs(self, batch: Batch) -> bool:
+        try:
+            with torch.no_grad():
+                self.run(batch, self.source, Statistics())
+        except RuntimeError:  # Such as a `view` that assumes the usual layout.
+            return False
+        return True
 
     def _cast(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.dtype) if self.precision and tensor.is_floating_point() else tensor

@@ -31,6 +31,8 @@ class Stats:
     """Recoveries that the method asked for."""
     rollbacks: int
     """Recoveries that the ensemble's watch asked for."""
+    source_samples: int
+    """Inputs that the source model answered, because the watch did not trust the adapter."""
     selected_share: float
     """Of the last step's rows."""
     loss: float

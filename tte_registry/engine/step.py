@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -16,7 +15,7 @@ from torch import Tensor
 from tte_registry.engine.batch import keep_rows
 from tte_registry.engine.draws import Draws
 from tte_registry.engine.hooks import Expect, Hooks
-from tte_registry.engine.network import Network, Output
+from tte_registry.engine.network import Network
 from tte_registry.engine.passes import Pass, Request
 from tte_registry.engine.ranks import Place, Ranks
 from tte_registry.errors import TTEError
@@ -275,14 +274,6 @@ class Step:
         """Run the pass now, before anyone changes its weights in place."""
         _ = self._pass
         return self
-
-    def _without_dropout(self) -> Step:
-        """This pass as if it had had no dropout, for the cost of the head alone."""
-        step = Step(self._context, replace(self._request, keep=None, grad=False, taped=False))
-        features = self._pass.output.features.detach()
-        step._pass = copy.copy(self._pass)
-        step._pass.output = Output(self._context.network.classify(features, step.weights), features)
-        return step
 
     @cached_property
     def _output(self) -> Tensor:

@@ -1,4 +1,11 @@
-"""The watch: compares predictions with the source model's, to catch a collapse as it starts."""
+"""The watch: the source model answers, until the adapter shows that it does better.
+
+There are no labels, so the evidence is how the two models' predictions differ. While the source
+answers, its predictions come free; otherwise one sample in `EVERY` is passed through it too.
+"""
+
+import copy
+import math
 
 import torch
 from torch import Tensor
@@ -6,43 +13,112 @@ from torch import Tensor
 from tte_registry.engine.batch_norm import Statistics
 from tte_registry.engine.passes import Request
 from tte_registry.engine.state import State
-from tte_registry.engine.step import Step
+from tte_registry.engine.stats import Meters
+from tte_registry.engine.step import Step, as_rows
 
 EVERY = 8
-WEIGHT = 1 / 24
-LIMIT = 0.5
-SLOWDOWN = 0.25
+
+# The gain: how much more often the adapter is right, going by both models' probabilities.
+GAIN_SAMPLES = 256
+CREDIT_PER_CHANGE = 0.05  # The probabilities understate what a changed label is worth.
+LEAST_GAIN = 0.01
+
+# The crowding: each class's votes beyond a multiple of those that the source gives it.
+CROWDING_SAMPLES = 512
+TOLERATED_MULTIPLE = 2.0
+CROWDING_DOUBT = 4.0
+CROWDING_ALARM = 25.0
+
+GRACE_SAMPLES = 128
+TRIAL_SAMPLES = 256
+SLOWDOWN = 0.5
+DOUBLING_SAMPLES = 3200
 
 
 class Watch:
-    def __init__(self, state: State) -> None:
-        self._state = state
-        self.trust = state.add("watch.trust", torch.ones((), device=state.device), learnt=False)
+    def __init__(self, state: State, meters: Meters, *, can_fall_back: bool) -> None:
+        self._state, self._meters = state, meters
+        self.can_fall_back = can_fall_back
+        """False for a single pass, which has no pass to spare for the source."""
+        self.pace = state.add("watch.pace", torch.ones((), device=state.device), learnt=False)
         """Scales the learning rate."""
+        self._trial = state.zeros("watch.trial")
+        self._gain = state.zeros("watch.gain")
+        self.trusted = state.zeros("watch.trusted", dtype=torch.bool)
 
     def set_up(self, num_classes: int) -> None:
-        self._excess = self._state.zeros("watch.excess", num_classes)
+        self._crowding = self._state.zeros("watch.crowding", num_classes)
+
+    @property
+    def serving(self) -> Tensor:
+        """Whether the adapted weights answer. At first they do: they have hardly moved."""
+        return self.trusted | (self._meters["samples"] < GRACE_SAMPLES) | (not self.can_fall_back)
 
     def is_due(self, steps: int, batch_size: int) -> bool:
-        """Small batches are watched on some steps only, to keep to one sample in `EVERY`."""
-        return steps % max(1, EVERY // batch_size) == 0
+        """Small batches meet the source on some steps only, to keep to one sample in `EVERY`."""
+        return steps % _period(batch_size) == 0
 
-    def alarm(self, predictor: Step) -> Tensor:
-        """Whether one class is predicted far more often than the source predicts it."""
-        context, request = predictor._context, predictor._request
-        watched = slice(-context.place.first_row % EVERY, None, EVERY)
-        rows = request.rows[watched]
-        if not len(rows):  # Another rank has the watched samples.
-            watched, rows = slice(1), torch.zeros_like(request.rows[:1])
-        batch = request.batch.map(lambda tensor: tensor[watched])
-        source = Step(context, Request(batch, context.network.source, rows, Statistics()))
-        ours = predictor._output.detach()[watched].argmax(1).flatten()
-        votes = source.valid.float()
-        excess = torch.zeros_like(self._excess).index_add_(0, ours, votes)
-        excess.index_add_(0, source.logits.argmax(1), -votes)
-        count = source.count()
-        weight = 1 - (1 - WEIGHT) ** (count / (len(votes) // len(rows)))
-        self._excess.lerp_(context.ranks.sum(excess) / count.clamp_min(1), weight)
-        alarm = self._excess.amax() > LIMIT
-        self.trust.mul_(torch.where(alarm, SLOWDOWN, 1.0))
+    def teacher(self, adapter: Step, predictor: Step) -> Step:
+        """While the source answers, the adapter teaches itself: the source would hold it back."""
+        logits = torch.where(self.serving, predictor._output, adapter._output)
+        teacher = copy.copy(predictor)
+        teacher._output = logits
+        return teacher
+
+    def judge(self, adapter: Step, predictor: Step, *, due: bool) -> Tensor:
+        """Weigh one batch, and say whether to roll back. `adapter` is a pass without dropout."""
+        context, serving = adapter._context, self.serving
+        batch_size = context.place.batch_size
+        self._gain *= math.exp(-batch_size / GAIN_SAMPLES)
+        self._crowding *= math.exp(-batch_size / CROWDING_SAMPLES)
+        if context.may_hold(~serving):
+            self._weigh(adapter, slice(None), predictor, ~serving)
+            self._meters["source_samples"].add_(~serving * batch_size)
+        if due and context.may_hold(serving):
+            stands_for = batch_size * _period(batch_size) / math.ceil(batch_size / EVERY)
+            self._weigh(adapter, *_ask_source(adapter), serving * stands_for)
+        crowding = self._crowding.clamp_(min=0).amax()
+
+        # A slower adapter takes longer to show its faults, so its trial lasts longer.
+        self._trial.add_(self.pace, alpha=batch_size).clamp_(max=TRIAL_SAMPLES)
+        passed = (self._trial >= TRIAL_SAMPLES) & (crowding < CROWDING_DOUBT)
+        self.trusted.copy_((self.trusted | passed) & (self._gain > LEAST_GAIN))
+
+        alarm = crowding > CROWDING_ALARM
+        recovery = 2 ** min(batch_size / DOUBLING_SAMPLES, 1)
+        self.pace.mul_(torch.where(alarm, SLOWDOWN, recovery)).clamp_(max=1)
         return alarm
+
+    def _weigh(self, adapter: Step, samples: slice, source: Step, weight: Tensor) -> None:
+        """Add the evidence of the adapter's `samples`, each of which counts `weight` times."""
+        ranks, pixels = adapter._context.ranks, len(source.valid) // len(source.inputs)
+        valid = adapter._as_output(adapter.valid)[samples].flatten() & source.valid
+        weights = valid * (weight / pixels)
+        our_probs = as_rows(adapter._output[samples]).softmax(1)
+        ours = our_probs.argmax(1)
+        confidence, theirs = source.probs.max(1)
+
+        belief = (our_probs + source.probs) / 2
+        gains = (belief.gather(1, ours[:, None]) - belief.gather(1, theirs[:, None])).flatten()
+        gains += CREDIT_PER_CHANGE * (ours != theirs)
+        self._gain += ranks.sum((weights * gains).sum()) / GAIN_SAMPLES
+
+        # Overruling a source that is sure of itself counts for more.
+        votes = weights * confidence
+        excess = torch.zeros_like(self._crowding).index_add_(0, ours, votes)
+        self._crowding += ranks.sum(excess.index_add_(0, theirs, -TOLERATED_MULTIPLE * votes))
+
+
+def _period(batch_size: int) -> int:
+    return max(1, EVERY // batch_size)
+
+
+def _ask_source(step: Step) -> tuple[slice, Step]:
+    """This rank's watched samples, and the source model's pass over them."""
+    context, request = step._context, step._request
+    watched = slice(-context.place.first_row % EVERY, None, EVERY)
+    rows = request.rows[watched]
+    if not len(rows):  # Another rank has them.
+        watched, rows = slice(1), torch.zeros_like(request.rows[:1])
+    batch = request.batch.map(lambda tensor: tensor[watched])
+    return watched, Step(context, Request(batch, context.network.source, rows, Statistics()))
