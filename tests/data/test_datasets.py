@@ -89,6 +89,8 @@ def test_imagenet_c_layout(tmp_path):
         dataset.domain("fog", 1)
     with pytest.raises(TTEError, match="has no frost; it has: fog, snow, spatter"):
         dataset.select(["frost"])
+    with pytest.raises(TTEError, match="holds severities, not classes"):
+        Dataset(tmp_path / "fog")
 
 
 def test_cifar_c_layout(tmp_path):

@@ -86,7 +86,7 @@ def test_a_result_is_reused_only_while_nothing_has_changed(tmp_path):
     classes.write_text("0\n2\n1")
     assert again() == "finished"
 
-    [table] = collect(out).tables
+    [table] = collect(tmp_path).tables
     assert [row.cells["data"].values for row in table.rows] == [[pytest.approx(300 / 11)]]
 
 

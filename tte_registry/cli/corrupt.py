@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tte_registry.cli.options import listed, option, whole_numbers
-from tte_registry.cli.terminal import progress_bar, say
+from tte_registry.cli.terminal import progress, say
 from tte_registry.data.files import require_folder
 from tte_registry.data.protocols import CORRUPTIONS, SEVERITIES
 from tte_registry.errors import TTEError
@@ -29,8 +29,7 @@ def corrupt(
 
     from tte_registry.data.corrupt import corrupt_folder
 
-    with progress_bar() as bar:
-        task = bar.add_task("images", total=None)
+    with progress("images") as update:
         outcomes = corrupt_folder(
             source,
             destination,
@@ -39,7 +38,7 @@ def corrupt(
             size=size,
             seed=seed,
             workers=workers or os.cpu_count() or 1,
-            on_progress=lambda done, total: bar.update(task, completed=done, total=total),
+            on_progress=update,
         )
     for file, reason in outcomes.skipped.items():
         say(f"warning: skipped {file}: {reason}", error=True)

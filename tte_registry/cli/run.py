@@ -8,7 +8,7 @@ import typer
 
 from tte_registry.cli import options as shared
 from tte_registry.cli.options import DATA, MACHINE, METHOD, MODEL, STREAM, option
-from tte_registry.cli.terminal import progress_bar, say
+from tte_registry.cli.terminal import progress, say
 from tte_registry.data.files import require_folder
 from tte_registry.data.protocols import PROTOCOLS
 from tte_registry.evaluation.report.tables import caveats
@@ -88,16 +88,13 @@ def run(
     from tte_registry.evaluation.experiment import folder_name
 
     out = out or Path("results", folder_name(settings))
-    with progress_bar() as bar:
-        task = bar.add_task("loading", total=None)
+    with progress("loading") as update:
 
         def show(tally: Tally, total: int) -> None:
             done, top1 = tally.total.samples, tally.total.top1
             status = f"{done / tally.seconds:,.0f} images/s"
             status = status if top1 is None else f"top-1 {top1:.1f}%, {status}"
-            bar.update(
-                task, total=total, completed=done + tally.skipped_samples, description=status
-            )
+            update(done + tally.skipped_samples, total, status)
 
         result = evaluation.run(settings, out, Resources(device, workers, checkpoint_seconds), show)
     _summarise(result)

@@ -1,5 +1,6 @@
 """`tte-registry sweep` and `tte-registry paper`."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +10,7 @@ from typer import Argument, Option
 from tte_registry.cli import options as shared
 from tte_registry.cli.options import DATA, MACHINE, option
 from tte_registry.cli.report import report
-from tte_registry.cli.terminal import progress_bar, say
+from tte_registry.cli.terminal import progress, say
 from tte_registry.data.files import require_folder
 from tte_registry.errors import TTEError
 from tte_registry.evaluation.jobs import Job, read_sweep
@@ -108,11 +109,12 @@ def _execute(
     from tte_registry.evaluation.sweep import sweep
 
     execute = RayCluster(resources) if ray else LocalProcesses(resources, jobs)
-    with progress_bar() as bar:
-        task = bar.add_task("runs", total=len(planned))
+    with progress("runs") as update:
+        ended = itertools.count(1)
+        update(0, len(planned))
 
         def show(job: Job, outcome: str) -> None:
-            bar.advance(task)
+            update(next(ended), len(planned))
             say(f"{job}: {outcome}", error=True)
 
         failures = sweep(planned, out, execute, show)

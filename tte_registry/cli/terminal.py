@@ -1,11 +1,16 @@
 """Results go to standard output; progress, warnings and errors to standard error."""
 
 import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from tte_registry.evaluation.report.formats import printable
+
+_SECONDS_BETWEEN_LINES = 30
 
 stdout = Console(highlight=False, markup=False, emoji=False)
 stderr = Console(highlight=False, markup=False, emoji=False, stderr=True)
@@ -16,9 +21,10 @@ def say(line: str, *, error: bool = False) -> None:
     (stderr if error else stdout).print(printable(line), soft_wrap=True)
 
 
-def progress_bar() -> Progress:
-    """A bar that leaves nothing behind, with its task's description after the count."""
-    return Progress(
+@contextmanager
+def progress(activity: str) -> Iterator[Callable[..., None]]:
+    """Give `update(done, total, status)`. A terminal gets a bar, and a log an occasional line."""
+    bar = Progress(
         BarColumn(),
         MofNCompleteColumn(),
         TimeRemainingColumn(),
@@ -28,6 +34,18 @@ def progress_bar() -> Progress:
         refresh_per_second=4,
         disable=not stderr.is_terminal,
     )
+    task = bar.add_task(activity, total=None)
+    logged_at = time.monotonic()
+
+    def update(done: int, total: int, status: str = activity) -> None:
+        nonlocal logged_at
+        bar.update(task, completed=done, total=total, description=status)
+        if bar.disable and time.monotonic() - logged_at > _SECONDS_BETWEEN_LINES:
+            say(f"{done:,}/{total:,} {status}", error=True)
+            logged_at = time.monotonic()
+
+    with bar:
+        yield update
 
 
 class WarningHandler(logging.Handler):

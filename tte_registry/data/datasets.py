@@ -20,6 +20,11 @@ class Dataset:
     def __init__(self, root: Path) -> None:
         self.root = require_folder(root)
         self._domains: dict[tuple[str, int], Domain] = {}
+        if root.name in CORRUPTIONS and _severities(root):  # They would pass for classes 1 to 5.
+            raise TTEError(
+                f"{root} holds severities, not classes: give {root.parent} with "
+                f"--corruptions {root.name}, or one severity's folder"
+            )
         if (root / "labels.npy").is_file():
             self.layout = "cifar-c"
             names = {path.stem for path in root.glob("[!.]*.npy")} - {"labels"}

@@ -98,5 +98,6 @@ class Preprocessing:
             interpolation=self.interpolation,
             crop_pct=self.crop_pct,
             crop_mode=self.crop_mode,
+            mean=self.mean,  # the colour of any padding
             use_prefetcher=True,  # stops at uint8
         )

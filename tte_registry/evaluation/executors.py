@@ -131,11 +131,11 @@ class RayCluster:
                 ray.init(logging_level=logging.WARNING)  # RAY_ADDRESS names the cluster
             except ConnectionError as error:
                 raise TTEError(f"cannot reach the Ray cluster: {error}") from error
-        on_gpus = self.resources.device != "cpu" and "GPU" in ray.cluster_resources()
-        smallest = min(
-            node["Resources"]["CPU"] for node in ray.nodes() if "CPU" in node["Resources"]
-        )
-        threads = 1 if on_gpus else min(_THREADS_PER_CPU_RUN, max(1, int(smallest)))
+        device = self.resources.device
+        on_gpus = "GPU" in ray.cluster_resources() if device is None else device != "cpu"
+        # A task must fit on the smallest node. On a GPU, the CPU only launches and decodes.
+        cores = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes()]
+        threads = 1 if on_gpus else min([_THREADS_PER_CPU_RUN, *filter(None, cores)])
         # Ray retries a task whose worker died, and the retry continues from the checkpoint.
         remote = ray.remote(num_cpus=threads, num_gpus=int(on_gpus))(_work_on_ray)
         running = {}

@@ -23,6 +23,7 @@ class Job:
     label: str | None = None
     #: Published accuracy by domain, and under "mean"; shown beside the measured one.
     published: dict[str, float] = field(default_factory=dict)
+    #: The model and data that those figures belong to.
     published_for: str | None = None
 
     def __str__(self) -> str:

@@ -156,7 +156,10 @@ def preset_jobs(
         }
         settings = merge(values, _row_settings(row, architecture, stream), overrides or {})
         published = {} if preset.clean else _published()[data_name, stream, family, row]
-        jobs.append(Job(Settings.parse(settings), row, published, architecture.title))
+        scope = "ImageNet-C at severity 5" if data_name == "imagenet-c" else "the full data sets"
+        jobs.append(
+            Job(Settings.parse(settings), row, published, f"{architecture.title} on {scope}")
+        )
     return jobs
 
 

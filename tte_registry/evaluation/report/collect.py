@@ -63,19 +63,21 @@ class _Run:
 
 
 def collect(folder: Path) -> Report:
-    """A sweep's folder gives the runs of its latest sweep; any other, every result under it."""
+    """Every result under a folder; of a sweep's, only those that its latest start listed."""
     if not folder.is_dir():
         raise TTEError(f"{folder} is not a folder: give the --out of a run or of a sweep")
     runs, missing = [], []
-    if (folder / MANIFEST).exists():
-        for entry in read_json(folder / MANIFEST)["runs"]:
-            if entry["folder"] and (path := folder / entry["folder"] / RESULT).exists():
+    sweeps = sorted(path.parent for path in folder.rglob(MANIFEST))
+    for sweep in sweeps:
+        for entry in read_json(sweep / MANIFEST)["runs"]:
+            if entry["folder"] and (path := sweep / entry["folder"] / RESULT).exists():
                 details = entry["label"], entry["published"], entry["published_for"]
                 runs.append(_Run(read_json(path), *details))
             else:
                 missing.append(entry["name"])
-    else:
-        runs = [_Run(read_json(path)) for path in sorted(folder.rglob(RESULT))]
+    for path in sorted(folder.rglob(RESULT)):
+        if not any(path.is_relative_to(sweep / "runs") for sweep in sweeps):
+            runs.append(_Run(read_json(path)))
     if not runs:
         raise TTEError(f"{folder} holds no finished run ({RESULT})")
     # A copy of a run is not another seed.
@@ -180,7 +182,7 @@ def _notes(runs: list[_Run], rows: list[Row], columns: list[str]) -> list[str]:
     notes = [f"Online top-1 in percent{severity}; {over}."]
     notes += caveats(first.settings["limit"], any(run.result["data"]["generated"] for run in runs))
     if theirs := next((run.published_for for run in runs if run.published), None):
-        notes.append(f"In parentheses: as published for {theirs} on the full data set.")
+        notes.append(f"In parentheses: as published for {theirs}.")
     if skipped := {(r.settings["data"], file) for r in runs for file in r.result["skipped_files"]}:
         names = ", ".join(file for _, file in sorted(skipped)[:5])
         more = ", …" if len(skipped) > 5 else ""
