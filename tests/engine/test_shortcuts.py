@@ -14,7 +14,7 @@ from tte_registry.engine import frozen_linear, network
 
 @pytest.fixture(autouse=True)
 def shortcuts_for_small_models(monkeypatch):
-    monkeypatch.setattr(network, "SMALLEST_TAPED_MODEL", 0)
+    monkeypatch.setattr(network, "SMALLEST_TUNED_MODEL", 0)
     monkeypatch.setattr(frozen_linear, "SMALLEST_PRODUCT", 0)
     monkeypatch.setattr(frozen_linear, "SMALLEST_INT8_LAYER", 0)
     monkeypatch.setattr(frozen_linear, "onednn_is_faster", torch.backends.mkldnn.is_available)
@@ -90,6 +90,20 @@ def test_the_backward_pass_costs_only_the_selected_rows():
     assert (
         two[torch.ops.aten.convolution_backward] == every[torch.ops.aten.convolution_backward] / 4
     )
+
+
+class Views(nn.Module):
+    def forward(self, x):
+        return x.view(len(x), -1)
+
+
+@pytest.mark.parametrize(("flatten", "channels_last"), [(nn.Flatten, True), (Views, False)])
+def test_channels_last_is_used_only_if_the_model_takes_it(flatten, channels_last):
+    layers = [nn.Conv2d(3, 4, 3), nn.GroupNorm(2, 4), nn.Conv2d(4, 4, 13), flatten()]
+    model, images = nn.Sequential(*layers, nn.Linear(16, 5)), golden_images()[0]
+    adapter = tte.adapt(model, "tent", ensemble=False)
+    torch.testing.assert_close(adapter(images), model(images))
+    assert adapter._engine.network._channels_last == channels_last
 
 
 def vit(**settings):

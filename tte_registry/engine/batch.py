@@ -54,6 +54,9 @@ class Batch:
     def with_main(self, main: Tensor) -> "Batch":
         return Batch({**self.arguments, self.main_key: main})
 
+    def channels_last(self) -> "Batch":
+        return self.with_main(self.main.contiguous(memory_format=torch.channels_last))
+
     def cast(self, dtype: torch.dtype) -> "Batch":
         return self.map(lambda t: t.detach().to(dtype) if t.is_floating_point() else t)
 

@@ -42,6 +42,7 @@ class Pass:
         self._index = None if masked or request.rows.all() else _positions(request.rows)
         self._statistics = replace(request.statistics, rows=request.rows if masked else None)
         self._weights = request.weights.detach().requires_grad_(request.grad)
+        self._channels_last = network.prefers_channels_last(request.batch)
         self._tape = Tape(len(request.batch)) if request.taped and self._index is None else None
         with self._tape.recording() if self._tape else nullcontext():
             self._computed = self._run(self._index, grad=request.grad and not self._tape)
@@ -77,6 +78,7 @@ class Pass:
             batch = batch.map(torch.clone)
         else:
             batch, keep = batch.take(index), None if keep is None else keep[index]
+        batch = batch.channels_last() if self._channels_last else batch
         weights = self._weights if grad else self._weights.detach()
         with torch.set_grad_enabled(grad):
             return self._network.run(batch, weights, self._statistics, keep)
