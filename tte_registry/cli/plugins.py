@@ -93,13 +93,19 @@ def _facts(name: str, entry: "Entry") -> Iterator[tuple[str, str]]:
     yield "", inspect.cleandoc(entry.method.__doc__ or "").partition("\n\n")[0]
     yield "paper", str(entry.method.citation)
     options = method_options(name)
-    shown = (key if value is REQUIRED else f"{key}={value!r}" for key, value in options.items())
+    shown = (
+        key if value is REQUIRED else f"{key}={_short(value)}" for key, value in options.items()
+    )
     yield "options", ", ".join(shown)
     if needed := [key for key, value in options.items() if value is REQUIRED and key != "source"]:
         yield "TTE", f"unknown without {', '.join(needed)}; see `tte-registry check`"
         return
     yield "TTE", _verdict(Trial(name, {}).hooks.ensemble_refusal())
     yield "graph", _verdict(capture_refusal(name, {}))
+
+
+def _short(value: object) -> str:
+    return repr(float(f"{value:.4g}") if isinstance(value, float) else value)
 
 
 def _verdict(refusal: str | None) -> str:
