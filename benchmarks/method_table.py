@@ -24,8 +24,9 @@ from benchmarks.photo_stream import MODEL, gaussian_noise, photo_stream
 NOISE = 0.26
 BATCH_SIZE = 16
 SAMPLES = 1000
-SHORTER = {"cotta": 320, "foa": 320, "memo": 48}
-MASKED_SAMPLES = 48
+# `rdumb` is `eta` until its first reset, which comes after 1,000 batches.
+SHORTER = {"foa": 320, "memo": 48, "rdumb": 160}
+MASKED_SAMPLES = 32
 SOURCE_SAMPLES = 128
 MODELS = {"vit": MODEL, "resnet": "resnet18.a1_in1k"}
 # On the ViT, `norm` is the source model, and RoTTA has no statistics to move.
@@ -95,15 +96,12 @@ def takes_tte(method: str) -> bool:
 
 
 def planned_runs(methods: list[str]) -> Iterator[Run]:
-    for method in methods:
-        yield Run("vit", method, "alone", SHORTER.get(method, SAMPLES))
-    for method in filter(takes_tte, methods):
-        yield Run("vit", method, "tte", SAMPLES)
-    for method in methods:
-        yield Run("vit", method, "masked", MASKED_SAMPLES)
-    for method in RESNET_METHODS:
-        if method in methods:
-            yield Run("resnet", method, "alone", SAMPLES)
+    on_vit = [method for method in methods if method != "norm"]
+    yield from (Run("vit", each, "alone", SHORTER.get(each, SAMPLES)) for each in on_vit)
+    yield from (Run("vit", each, "masked", MASKED_SAMPLES) for each in on_vit)
+    yield from (Run("resnet", each, "alone", SAMPLES) for each in RESNET_METHODS if each in methods)
+    for method in filter(takes_tte, on_vit):
+        yield Run("vit", method, "tte", SHORTER.get(method, SAMPLES))
 
 
 def read_results(path: Path) -> dict[Run, dict[str, Any]]:

@@ -37,6 +37,7 @@ class CMF(ROID):
         self.register_buffer("variance", torch.zeros(()))
 
     def anchor(self, step: tte.Step, weights: Tensor) -> Tensor:
+        """Advance the filter by one prediction and one correction, and return its estimate."""
         noise = self.process_noise * len(weights) / VALUES_IN_VIT_BASE
         self.hidden.lerp_(step.source_weights, 1 - self.hidden_momentum)
         self.variance.mul_(self.hidden_momentum**2).add_(noise)

@@ -38,6 +38,13 @@ def test_a_view_is_the_same_before_and_after_normalisation(view):
     torch.testing.assert_close(seen, (drawn(view, pixels) - 0.45) / 0.22, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("view", [augment.roid_view, augment.cotta_view])
+def test_an_image_s_view_depends_on_no_other_image(view):
+    images = randn(3, 3, 12, 12)
+
+    torch.testing.assert_close(drawn(view, images[2:]), drawn(view, images)[2:])
+
+
 def test_memo_s_views_span_the_normalised_range():
     ramp = torch.linspace(-2, 2, 32).expand(1, 3, 32, 32)
 

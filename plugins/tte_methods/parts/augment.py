@@ -45,7 +45,9 @@ def cotta_view(images: Tensor) -> Tensor:
     images = _warp(_jitter(images), "edge")
     if min(images.shape[2:]) > 2:  # The blur reflects two pixels at each edge.
         images = v2.GaussianBlur(5, (0.001, 0.5))(images)
-    return _as_pixels(v2.GaussianNoise(sigma=0.005, clip=False), images)
+    # One noise for all images, so that a view depends on no other row, nor on the number of ranks.
+    noise = v2.GaussianNoise(sigma=0.005, clip=False)
+    return _as_pixels(lambda pixels: pixels + noise(torch.zeros_like(pixels[:1])), images)
 
 
 def memo_view(images: Tensor) -> Tensor:

@@ -13,9 +13,7 @@ Source = Iterable[Any]
 
 
 def required(source: Source | None, method: str, purpose: str, instead: str = "") -> Source:
-    if isinstance(source, str) or not (
-        isinstance(source, Iterable) or hasattr(source, "__getitem__")
-    ):
+    if not isinstance(source, Iterable) or isinstance(source, str):
         given = "" if source is None else f", not {source!r}"
         raise tte.TTEError(
             f"{method} needs source=, batches of clean inputs for {purpose}{given}{instead}"
