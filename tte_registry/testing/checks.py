@@ -73,7 +73,9 @@ class _Veto(Method):
 
 def empty_selection(trial: Trial) -> None:
     before, batch, after = stream()[:3]
-    cases = [("a batch with no finite row", [], torch.full_like(batch, torch.nan))]
+    cases: list[tuple[str, list[_Veto], Tensor]] = [
+        ("a batch with no finite row", [], torch.full_like(batch, torch.nan))
+    ]
     if trial.hooks.has_loss and not any(m.composition_refusal for _, m, _ in trial.hooks.methods):
         cases.append(("a step in which no row is selected", [_Veto()], batch))
     for case, vetoes, empty in cases:
