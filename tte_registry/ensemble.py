@@ -21,7 +21,8 @@ class Ensemble:
     ramp_samples: int = 6400
     """The momentum rises from 0 to `ensemble_momentum` over this many samples."""
     ensemble_momentum: float = 1.0
-    bias_momentum: float = 0.99
+    bias_momentum: float | None = None
+    """Per step. None: that of an average over 128 samples, which keeps up with a collapse."""
     debias_strength: float = 3.0
     divergence: Divergence = "reverse"
     averaging: Averaging = "adaptive"
@@ -35,21 +36,24 @@ class Ensemble:
     anchor: float = 0.02
     """The share of the way back to the source that the adapter moves per 64 samples."""
     watch: bool = True
-    """Roll back and slow down when predictions crowd into one class more than the source's."""
+    """The source answers until the adapter does better, and a collapse is rolled back."""
 
     @classmethod
     def paper(cls, **settings: Any) -> Self:
         """TTE as published: without the safeguards."""
-        return cls(**{"cap": False, "anchor": 0.0, "watch": False, **settings})
+        published = {"bias_momentum": 0.99, "cap": False, "anchor": 0.0, "watch": False}
+        return cls(**(published | settings))
 
     def __post_init__(self) -> None:
         require_choice("divergence", self.divergence, get_args(Divergence))
         require_choice("averaging", self.averaging, get_args(Averaging))
-        for name in ("ensemble_momentum", "bias_momentum", "anchor"):
+        for name in ("ensemble_momentum", "anchor"):
             require_between(name, getattr(self, name), 0, 1)
         for name in ("ramp_samples", "debias_strength"):
             require_between(name, getattr(self, name), 0, math.inf)
         require_between("swa_interval", self.swa_interval, 1, math.inf)
+        if self.bias_momentum is not None:
+            require_between("bias_momentum", self.bias_momentum, 0, 1)
         if self.temperature is not None:
             require_between("temperature", self.temperature, 1e-6, math.inf)
         if self.dropout is not None:

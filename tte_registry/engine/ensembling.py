@@ -1,6 +1,7 @@
 """Test-Time Ensemble's part in a step: dropout, the de-biased KL, the merge and the bias."""
 
 import copy
+import math
 from dataclasses import replace
 
 import torch
@@ -18,6 +19,7 @@ from tte_registry.engine.step import Context, Step
 from tte_registry.ensemble import Ensemble
 
 ANCHOR_SAMPLES = 64
+BIAS_SAMPLES = 128
 
 
 def without_dropout(student: Step) -> Step:
@@ -84,6 +86,8 @@ class Ensembling:
             rows = student.logits.detach().nan_to_num(neginf=0.0)
             logits, mask = student.mean(rows, student.valid).unsqueeze(0), None
         momentum = self.settings.bias_momentum
+        if momentum is None:
+            momentum = math.exp(-student._context.place.batch_size / BIAS_SAMPLES)
         tte_kernels.update_bias_(self._bias, logits, momentum, self._backend, mask=mask, gate=gate)
 
     def _momentum(self, divergence: Tensor, gate: Tensor | None) -> Tensor | AdaptiveMomentum:

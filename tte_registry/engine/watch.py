@@ -22,15 +22,16 @@ EVERY = 8
 GAIN_SAMPLES = 256
 CREDIT_PER_CHANGE = 0.05  # The probabilities understate what a changed label is worth.
 LEAST_GAIN = 0.01
+MOST_GAIN = 0.04  # Any more would keep trust alive long after the stream has changed.
 
 # The crowding: each class's votes beyond a multiple of those that the source gives it.
 CROWDING_SAMPLES = 512
 TOLERATED_MULTIPLE = 2.0
-CROWDING_DOUBT = 4.0
-CROWDING_ALARM = 25.0
+CROWDING_DOUBT = 6.0  # In samples that were compared.
+CROWDING_ALARM = 25.0  # In samples of the stream, each weighted by the source's confidence.
 
 GRACE_SAMPLES = 128
-TRIAL_SAMPLES = 256
+TRIAL_SAMPLES = 320
 SLOWDOWN = 0.5
 DOUBLING_SAMPLES = 3200
 
@@ -47,7 +48,7 @@ class Watch:
         self.trusted = state.zeros("watch.trusted", dtype=torch.bool)
 
     def set_up(self, num_classes: int) -> None:
-        self._crowding = self._state.zeros("watch.crowding", num_classes)
+        self._crowding = self._state.zeros("watch.crowding", 2, num_classes)
 
     @property
     def serving(self) -> Tensor:
@@ -77,14 +78,15 @@ class Watch:
         if due and context.may_hold(serving):
             stands_for = batch_size * _period(batch_size) / math.ceil(batch_size / EVERY)
             self._weigh(adapter, *_ask_source(adapter), serving * stands_for)
-        crowding = self._crowding.clamp_(min=0).amax()
+        self._gain.clamp_(-MOST_GAIN, MOST_GAIN)
+        counted, weighted = self._crowding.clamp_(min=0).amax(1)
 
         # A slower adapter takes longer to show its faults, so its trial lasts longer.
         self._trial.add_(self.pace, alpha=batch_size).clamp_(max=TRIAL_SAMPLES)
-        passed = (self._trial >= TRIAL_SAMPLES) & (crowding < CROWDING_DOUBT)
+        passed = (self._trial >= TRIAL_SAMPLES) & (counted < CROWDING_DOUBT)
         self.trusted.copy_((self.trusted | passed) & (self._gain > LEAST_GAIN))
 
-        alarm = crowding > CROWDING_ALARM
+        alarm = weighted > CROWDING_ALARM
         recovery = 2 ** min(batch_size / DOUBLING_SAMPLES, 1)
         self.pace.mul_(torch.where(alarm, SLOWDOWN, recovery)).clamp_(max=1)
         return alarm
@@ -103,10 +105,9 @@ class Watch:
         gains += CREDIT_PER_CHANGE * (ours != theirs)
         self._gain += ranks.sum((weights * gains).sum()) / GAIN_SAMPLES
 
-        # Overruling a source that is sure of itself counts for more.
-        votes = weights * confidence
-        excess = torch.zeros_like(self._crowding).index_add_(0, ours, votes)
-        self._crowding += ranks.sum(excess.index_add_(0, theirs, -TOLERATED_MULTIPLE * votes))
+        votes = torch.stack([valid * (weight > 0) / pixels, weights * confidence])
+        excess = torch.zeros_like(self._crowding).index_add_(1, ours, votes)
+        self._crowding += ranks.sum(excess.index_add_(1, theirs, -TOLERATED_MULTIPLE * votes))
 
 
 def _period(batch_size: int) -> int:
