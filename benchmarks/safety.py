@@ -7,6 +7,7 @@ designed on seeds 0 and 1, so those of this benchmark are others.
 """
 
 import argparse
+import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ from tte_registry.data.digits import DIGIT_STREAMS, train_digit_network
 from tte_registry.engine.network import Precision
 
 BATCH_NORM_MODEL = "resnet18.a1_in1k"
-DIGIT_SEEDS = (101, 102)
+DIGIT_SEEDS = (101, 102, 103)
 PHOTO_SEED = 101
 STRETCH = 1000
 RUN_LENGTH = 100
@@ -34,7 +35,6 @@ Variants = Mapping[str, Callable[..., tte.Ensemble]]
 
 MAIN: Variants = {"published": tte.Ensemble.paper, "default": tte.Ensemble}
 ABLATION: Variants = {
-    "slow bias": partial(tte.Ensemble, bias_momentum=0.99),
     "no cap": partial(tte.Ensemble, cap=False),
     "no anchor": partial(tte.Ensemble, anchor=0.0),
     "no watch": partial(tte.Ensemble, watch=False),
@@ -208,6 +208,7 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", default=["tent", "deyo"], help="on the photos")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="likewise")
     args = parser.parse_args()
+    logging.disable(logging.WARNING)  # Roll-backs are counted in the tables.
     benchmark = Benchmark(args.photos, args.precision, args.methods)
     for part in args.parts:
         getattr(benchmark, part)()

@@ -9,6 +9,8 @@ from tte_registry.errors import require_between, require_choice
 Divergence = Literal["reverse", "forward", "none"]
 Averaging = Literal["adaptive", "constant", "swa"]
 
+PUBLISHED_BIAS_MOMENTUM = 0.99
+
 
 @dataclass(frozen=True, kw_only=True)
 class Ensemble:
@@ -22,7 +24,7 @@ class Ensemble:
     """The momentum rises from 0 to `ensemble_momentum` over this many samples."""
     ensemble_momentum: float = 1.0
     bias_momentum: float | None = None
-    """Per step. None: that of an average over 128 samples, which keeps up with a collapse."""
+    """Per step. None: by the batch size and the number of classes."""
     debias_strength: float = 3.0
     divergence: Divergence = "reverse"
     averaging: Averaging = "adaptive"
@@ -41,7 +43,12 @@ class Ensemble:
     @classmethod
     def paper(cls, **settings: Any) -> Self:
         """TTE as published: without the safeguards."""
-        published = {"bias_momentum": 0.99, "cap": False, "anchor": 0.0, "watch": False}
+        published = {
+            "bias_momentum": PUBLISHED_BIAS_MOMENTUM,
+            "cap": False,
+            "anchor": 0.0,
+            "watch": False,
+        }
         return cls(**(published | settings))
 
     def __post_init__(self) -> None:

@@ -72,9 +72,16 @@ class UseStatistics(TorchFunctionMode):
     ) -> Any:
         return (self.batch_norm if func is F.batch_norm else func)(*args, **(kwargs or {}))
 
-    def recorded(self) -> Tensor:
-        """The statistics that the pass used, laid out like the stored ones."""
-        return torch.cat([self.used.get(id(tensor), tensor).float() for tensor in self.stored])
+    def record(self) -> None:
+        """After the pass, move the record toward what it used, if a batch had any part in that."""
+        statistics, average = self.statistics, self.statistics.record
+        if average is None:
+            return
+        used = torch.cat([self.used.get(id(tensor), tensor).float() for tensor in self.stored])
+        counts = used.isfinite().all() & (statistics.share > 0)
+        if statistics.rows is not None:
+            counts &= statistics.rows.any()
+        average.copy_(average.lerp(used, RECORD_MOMENTUM).where(counts, average))
 
     def batch_norm(
         self,
@@ -118,11 +125,6 @@ class UseStatistics(TorchFunctionMode):
         self, stored_mean: Tensor | None, stored_var: Tensor | None, mean: Tensor, variance: Tensor
     ) -> None:
         self.used[id(stored_mean)], self.used[id(stored_var)] = mean.detach(), variance.detach()
-
-
-def record_(average: Tensor, used: Tensor, share: float | Tensor) -> None:
-    counts = used.isfinite().all() & (share > 0)
-    average.copy_(torch.where(counts, average.lerp(used, RECORD_MOMENTUM), average))
 
 
 def _moments(x: Tensor, rows: Tensor | None, unbiased: bool) -> tuple[Tensor, Tensor]:

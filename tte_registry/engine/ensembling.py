@@ -16,10 +16,22 @@ from tte_registry.engine.passes import Request
 from tte_registry.engine.state import State
 from tte_registry.engine.stats import Meters
 from tte_registry.engine.step import Context, Step
-from tte_registry.ensemble import Ensemble
+from tte_registry.ensemble import PUBLISHED_BIAS_MOMENTUM, Ensemble
 
 ANCHOR_SAMPLES = 64
 BIAS_SAMPLES = 128
+BIAS_STEPS = 8
+MANY_CLASSES = 100
+
+
+def automatic_bias_momentum(batch_size: int, num_classes: int) -> float:
+    """A short memory lets the bias keep up with a collapse.
+
+    With few classes, though, recent logits mostly show which classes are really there.
+    """
+    if num_classes < MANY_CLASSES:
+        return PUBLISHED_BIAS_MOMENTUM
+    return math.exp(-min(batch_size / BIAS_SAMPLES, 1 / BIAS_STEPS))
 
 
 def without_dropout(student: Step) -> Step:
@@ -87,7 +99,7 @@ class Ensembling:
             logits, mask = student.mean(rows, student.valid).unsqueeze(0), None
         momentum = self.settings.bias_momentum
         if momentum is None:
-            momentum = math.exp(-student._context.place.batch_size / BIAS_SAMPLES)
+            momentum = automatic_bias_momentum(student._context.place.batch_size, len(self._bias))
         tte_kernels.update_bias_(self._bias, logits, momentum, self._backend, mask=mask, gate=gate)
 
     def _momentum(self, divergence: Tensor, gate: Tensor | None) -> Tensor | AdaptiveMomentum:

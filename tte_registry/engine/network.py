@@ -15,7 +15,6 @@ from tte_registry.engine.batch_norm import (
     Statistics,
     UseStatistics,
     batch_norm_layers,
-    record_,
     stored_statistics,
 )
 from tte_registry.engine.class_token import prune_last_blocks
@@ -110,8 +109,7 @@ class Network:
             return self._call(batch, keep)
         with UseStatistics(statistics, self._stored) as mode:
             output = self._call(batch, keep)
-        if statistics.record is not None:
-            record_(statistics.record, mode.recorded(), statistics.share)
+        mode.record()
         return output
 
     def classifier(self, weights: Tensor) -> tuple[Tensor, Tensor]:

@@ -38,6 +38,8 @@ class Request:
 
 class Pass:
     def __init__(self, network: Network, request: Request, *, masked: bool) -> None:
+        if not (masked or request.statistics.record is None or request.rows.any()):
+            request = request.unrecorded()
         self._network, self._request = network, request
         self._index = None if masked or request.rows.all() else _positions(request.rows)
         self._statistics = replace(request.statistics, rows=request.rows if masked else None)

@@ -24,7 +24,7 @@ CREDIT_PER_CHANGE = 0.05  # The probabilities understate what a changed label is
 LEAST_GAIN = 0.01
 MOST_GAIN = 0.04  # Any more would keep trust alive long after the stream has changed.
 
-# The crowding: each class's votes beyond a multiple of those that the source gives it.
+# The crowding: each class's votes beyond an even share and a multiple of the source's votes.
 CROWDING_SAMPLES = 512
 TOLERATED_MULTIPLE = 2.0
 CROWDING_DOUBT = 6.0  # In samples that were compared.
@@ -106,7 +106,8 @@ class Watch:
         self._gain += ranks.sum((weights * gains).sum()) / GAIN_SAMPLES
 
         votes = torch.stack([valid * (weight > 0) / pixels, weights * confidence])
-        excess = torch.zeros_like(self._crowding).index_add_(1, ours, votes)
+        even_share = votes.sum(1, keepdim=True) / source.num_classes
+        excess = (-even_share).repeat(1, source.num_classes).index_add_(1, ours, votes)
         self._crowding += ranks.sum(excess.index_add_(1, theirs, -TOLERATED_MULTIPLE * votes))
 
 
