@@ -212,3 +212,15 @@ def test_a_batch_with_no_finite_row_leaves_the_exported_statistics_alone(norm_st
     before = adapter.state_dict()
     adapter(images * torch.nan)
     assert_same_state(adapter, before, without=("stats.",))
+
+
+def test_one_huge_batch_is_no_more_evidence_than_its_own_sample():
+    adapters = [tte.adapt(mlp(), "tent", lr=0.0) for _ in "ab"]
+    for adapter, repeats in zip(adapters, (1, 16), strict=True):
+        adapter(randn(128, 8))
+        state = adapter.state_dict()
+        adapter.load_state_dict(state | {"weights": state["weights"] + 0.1})
+        adapter(randn(256, 8).repeat(repeats, 1))
+    small, huge = (adapter.state_dict()["watch.gain"] for adapter in adapters)
+    assert 0 < small.abs() < 0.04
+    torch.testing.assert_close(huge, small)

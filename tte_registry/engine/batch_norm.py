@@ -54,10 +54,12 @@ class Statistics:
     """Bool [B]: the rows that count. None is all of them."""
     record: Tensor | None = None
     """A flat moving average of the statistics in use, laid out like `stored_statistics`."""
+    unstored: bool = False
+    """Whether some layer stores no statistics, and so takes the batch's whatever the share."""
 
     @property
     def ties_rows(self) -> bool:
-        return isinstance(self.share, Tensor) or self.share > 0
+        return self.unstored or isinstance(self.share, Tensor) or self.share > 0
 
 
 class UseStatistics(TorchFunctionMode):
@@ -114,8 +116,8 @@ class UseStatistics(TorchFunctionMode):
             self._note(running_mean, running_var, mean, variance)
         if not mean.requires_grad:  # Then the library's fused kernel gives the right gradient.
             dtype = torch.promote_types(input.dtype, torch.float32)
-            arguments = (t if t is None else t.to(dtype) for t in (mean, variance, weight, bias))
-            return F.batch_norm(input, *arguments, eps=eps)  # type: ignore[misc]
+            weight, bias = (t if t is None else t.to(dtype) for t in (weight, bias))
+            return F.batch_norm(input, mean.to(dtype), variance.to(dtype), weight, bias, eps=eps)
         scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
         shift = (0 if bias is None else bias) - mean * scale
         shape = (-1, *(1,) * (input.ndim - 2))

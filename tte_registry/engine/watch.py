@@ -95,7 +95,9 @@ class Watch:
         """Add the evidence of the adapter's `samples`, each of which counts `weight` times."""
         ranks, pixels = adapter._context.ranks, len(source.valid) // len(source.inputs)
         valid = adapter._as_output(adapter.valid)[samples].flatten() & source.valid
-        weights = valid * (weight / pixels)
+        # A batch longer than the memory must not count for more than the memory holds.
+        portion = min(1, GAIN_SAMPLES / adapter._context.place.batch_size) / pixels
+        weights = valid * (weight * portion)
         our_probs = as_rows(adapter._output[samples]).softmax(1)
         ours = our_probs.argmax(1)
         confidence, theirs = source.probs.max(1)
@@ -105,7 +107,7 @@ class Watch:
         gains += CREDIT_PER_CHANGE * (ours != theirs)
         self._gain += ranks.sum((weights * gains).sum()) / GAIN_SAMPLES
 
-        votes = torch.stack([valid * (weight > 0) / pixels, weights * confidence])
+        votes = torch.stack([valid * (weight > 0) * portion, weights * confidence])
         even_share = votes.sum(1, keepdim=True) / source.num_classes
         excess = (-even_share).repeat(1, source.num_classes).index_add_(1, ours, votes)
         self._crowding += ranks.sum(excess.index_add_(1, theirs, -TOLERATED_MULTIPLE * votes))
