@@ -145,3 +145,5 @@ def test_step(compare, model, batch_size, method):
     )
     for name, (contender, peak) in contenders.items():
         rows[name].update(selected=contender.selected(), peak=peak)
+        if ON_GPU and isinstance(contender, Ours) and contender.adapter._runner._graphs.refusal:
+            rows[name]["note"] = f"ran eagerly: {contender.adapter._runner._graphs.refusal}"

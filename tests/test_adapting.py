@@ -254,7 +254,7 @@ def test_classes_restricts_the_competition():
         ("tent", {"classes": [1, 1]}, "none negative or repeated"),
         ("tent", {"classes": [1, 10]}, "classes= holds 10; the model has 10"),
         ("tent", {"distributed": True}, "init_process_group"),
-        ("deyo", {"entropy_margin": 1.0}, "deyo needs images"),
+        ("deyo", {"entropy_margin": 0.0}, "deyo needs images"),
     ],
 )
 def test_bad_settings_are_named(method, settings, message):

@@ -103,7 +103,7 @@ SPOILT = {
     "format version 2": lambda path: rewrite(path, lambda t, h: h.update(version=2)),
     "differ in their entries": lambda path: rewrite(path, lambda t, h: t.pop("ensemble.bias")),
     "'ensemble.bias' is": lambda p: rewrite(p, lambda t, h: t.update({"ensemble.bias": randn(3)})),
-    "not finite": lambda path: rewrite(path, lambda t, h: t["weights"].fill_(torch.nan)),
+    "not finite": lambda path: rewrite(path, lambda t, h: t["optimizer.velocity"].fill_(torch.nan)),
     "another method: it has deyo": saved_by(lambda: adapter_for("deyo")),
     "another method: it has sar,": saved_by(lambda: adapter_for(ensemble=False)),
     "another model": saved_by(other_weights),
@@ -209,3 +209,15 @@ def test_threads_take_turns():
         list(pool.map(threaded, batches))
     run(serial, batches)
     assert_same_state(threaded, serial)
+
+
+def test_a_hook_cannot_call_its_own_adapter():
+    class Reenters(tte.Method):
+        @tte.hookimpl
+        def tte_update(self, step):
+            adapter.predict(step.inputs)
+
+    adapter = adapter_for(["tent", Reenters()])
+    with pytest.raises(tte.TTEError, match="cannot call its own adapter"):
+        adapter(golden_images()[0])
+    assert not adapter.state_dict()["optimizer.velocity"].any()

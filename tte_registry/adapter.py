@@ -22,6 +22,7 @@ from tte_registry.engine.core import Engine
 from tte_registry.engine.head import Signature
 from tte_registry.engine.hooks import Hooks
 from tte_registry.engine.network import Network, Precision
+from tte_registry.engine.quirks import refuse_unusable
 from tte_registry.engine.ranks import Ranks
 from tte_registry.engine.runner import Runner
 from tte_registry.engine.settings import (
@@ -84,8 +85,7 @@ def adapt(
         distributed: Share one stream and one state with all ranks, or with those of a group.
         options: For the method.
     """
-    if not isinstance(model, nn.Module):
-        raise TTEError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    refuse_unusable(model)
     if precision is not None:
         require_choice("precision", precision, get_args(Precision))
     hooks = Hooks(create_methods(method, options))

@@ -68,10 +68,11 @@ class MethodHooks:
 
     @hookspec(firstresult=True)
     def tte_step(self, step: Step, weights: Tensor) -> Tensor | None:
-        """Own the whole step, and return the logits. No hook below runs.
+        """Own the whole step, and return the logits; this hook may not abstain.
 
         For methods that fit no other hook. They run eagerly, alone and without TTE, and `step`
         holds the finite rows only. `weights` is the live flat vector of adapted parameters.
+        Of the hooks below, only `tte_entropy` and, in `Adapter.predict`, `tte_predict` apply.
         """
 
     @hookspec(firstresult=True)

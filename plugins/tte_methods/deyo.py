@@ -27,6 +27,8 @@ class DeYO(LowerNormMethod):
 
     @tte.hookimpl(specname="tte_select")
     def tte_select_confident(self, step: tte.Step) -> Tensor:
+        if self.transform is None:
+            _ = step.images  # Refuses other input now, and not when a sample first passes.
         return step.entropy < self.entropy_margin * step.max_entropy
 
     @tte.hookimpl(specname="tte_select", trylast=True)

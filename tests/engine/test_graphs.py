@@ -120,12 +120,13 @@ def test_any_number_of_rows_may_be_selected(device):
     assert pair(images).isnan().any(1).tolist() == [True] + [False] * 7
 
 
-def test_the_number_of_graphs_is_bounded(device, monkeypatch):
+def test_the_number_of_graphs_is_bounded(device, monkeypatch, caplog):
     monkeypatch.setattr(graphs, "MOST_GRAPHS", 2)
     pair = Pair(device, "tent")
     for size in (8, 7, 6, 5, 8):
         pair(golden_images()[0, :size])
     assert pair.graphs == 2
+    assert caplog.text.count("more than 2 shapes") == 1
 
 
 def test_a_step_that_cannot_be_captured_says_why_once(device, caplog):

@@ -99,6 +99,7 @@ THRESHOLDS = iter(range(1, 100))
         (writes_through_a_mask, "boolean mask"),
         (lambda m, step: step.entropy < max(step.entropy.tolist()), "host and device (tolist)"),
         (lambda m, step: step.entropy < step.entropy.new_tensor(1.0), "host and device"),
+        (lambda m, step: step.probs[:, [2, 1]].sum(1) > 0, "from a Python list"),
         (lambda m, step: step.entropy < next(THRESHOLDS), "operators change"),
         (counts_in_python, "attribute 'calls'"),
         (draws_globally, "reads a tensor's value"),

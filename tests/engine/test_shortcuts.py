@@ -75,6 +75,17 @@ def test_a_tape_is_used_only_where_it_gives_the_true_gradient(build, taped):
     assert compacted._engine.network._tapeable == taped
 
 
+def test_a_tape_serves_a_batch_in_which_every_row_is_selected():
+    torch.manual_seed(0)
+    model, images = swin(), golden_images()[0]
+    adapters = [
+        tte.adapt(model, "sar", entropy_margin=2.0, execution=e) for e in ("compacted", "masked")
+    ]
+    for adapter in adapters:
+        adapter(images)
+    assert_same_state(*adapters, atol=1e-5)
+
+
 def test_the_backward_pass_costs_only_the_selected_rows():
     model, images = golden_model("gn"), golden_images()[0]
 
@@ -125,6 +136,7 @@ def test_the_last_block_of_a_vit_updates_only_what_is_pooled(settings, tokens):
     model, images = vit(**settings), golden_images()[:3]
     adapter = tte.adapt(model, "tent", ensemble=False, lr=0.01)
     seen = set()
+    adapter.predict(images[0])
     last_mlp = adapter._engine.network.model.blocks[-1].mlp
     last_mlp.register_forward_pre_hook(lambda module, args: seen.add(args[0].shape[1]))
     expected = run(Baseline(model, ensemble=False, lr=0.01), images)

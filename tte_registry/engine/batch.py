@@ -9,6 +9,7 @@ from torch import Tensor
 from tte_registry.errors import TTEError
 
 Key = int | str
+PLAIN = (bool, int, float, str, type(None))
 
 
 class Batch:
@@ -60,10 +61,19 @@ class Batch:
     def cast(self, dtype: torch.dtype) -> "Batch":
         return self.map(lambda t: t.detach().to(dtype) if t.is_floating_point() else t)
 
-    def cleaned(self) -> tuple["Batch", Tensor]:
-        """This batch with its non-finite rows zeroed, and which rows were finite.
+    def noise(self, rows: int) -> "Batch":
+        """Rows like these, for trying a model out: real ones might be equal, or not finite."""
+        generator = torch.Generator().manual_seed(0)
+        like = self.take(torch.zeros(rows, dtype=torch.int64, device=self.main.device))
+        data = {key: like.tensors[key] for key in self.data_keys if key in self.tensors}
+        noise = {key: torch.rand(t.shape, generator=generator).to(t) for key, t in data.items()}
+        return Batch({**like.arguments, **noise})
 
-        Masking such a row's loss is not enough: NaN × 0 would still reach the gradient.
+    def cleaned(self) -> tuple["Batch", Tensor]:
+        """This batch with a finite row in place of each other one, and which rows were finite.
+
+        Masking such a row's loss is not enough: NaN × 0 would still reach the gradient. Nor are
+        zeros, which a model that standardises each sample would turn back into NaN.
         """
         data = {key: self.tensors[key] for key in self.data_keys if key in self.tensors}
         finite = torch.ones(len(self), dtype=torch.bool, device=self.main.device)
@@ -71,14 +81,17 @@ class Batch:
             # A sum is finite only if its terms are, and needs no copy of the input.
             totals = tensor.unsqueeze(-1).flatten(1).sum(1, dtype=torch.float32)
             finite = finite & totals.isfinite()
-        zeroed = {key: keep_rows(tensor, finite) for key, tensor in data.items()}
-        return Batch({**self.arguments, **zeroed}), finite
+        first = finite.int().argmax(0, keepdim=True)
+        mended = {
+            key: keep_rows(tensor, finite, tensor.index_select(0, first).nan_to_num(0, 0, 0))
+            for key, tensor in data.items()
+        }
+        return Batch({**self.arguments, **mended}), finite
 
     def layout(self) -> Hashable | None:
         """What two batches share if one captured graph serves both; None if none can."""
-        plain = (bool, int, float, str, type(None))
         if any(
-            not isinstance(v, plain) for k, v in self.arguments.items() if k not in self.tensors
+            not isinstance(v, PLAIN) for k, v in self.arguments.items() if k not in self.tensors
         ):
             return None
         return tuple(
@@ -87,6 +100,6 @@ class Batch:
         )
 
 
-def keep_rows(values: Tensor, rows: Tensor, otherwise: float = 0.0) -> Tensor:
+def keep_rows(values: Tensor, rows: Tensor, otherwise: float | Tensor = 0.0) -> Tensor:
     """`values` where the bool vector `rows` holds along the first dimension."""
     return torch.where(rows.view(-1, *(1,) * (values.ndim - 1)), values, otherwise)

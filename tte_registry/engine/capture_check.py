@@ -9,10 +9,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-PLAIN = (bool, int, float, str, type(None))
+from tte_registry.engine.batch import PLAIN
+
+NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 HOST_READS = (Tensor.tolist, Tensor.numpy, Tensor.cpu)
 HOST_WRITES = (torch.tensor, torch.as_tensor)
-MASK_INDEXING = ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
+INDEXING = ("aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_")
 
 
 class Uncapturable(Exception):
@@ -29,20 +31,28 @@ class Trace(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         leaves = tree_leaves((args, kwargs))
-        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        on_device = any(tensor.device.type == self.device.type for tensor in tensors)
-        if op._schema.name in MASK_INDEXING:
-            if any(index is not None and index.dtype == torch.bool for index in args[1]):
-                raise Uncapturable("it indexes with a boolean mask")
-        elif on_device and {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {
-            *op.tags
-        }:
-            raise Uncapturable(f"it reads a tensor's value on the host ({op._schema.name})")
-        if any(tensor.device.type != self.device.type and tensor.ndim for tensor in tensors):
-            raise Uncapturable(f"it computes with a tensor on the host ({op._schema.name})")
+        if reason := self._needs_host(op, args, [t for t in leaves if isinstance(t, Tensor)]):
+            raise Uncapturable(f"it {reason} ({op._schema.name})")
         if not op.is_view:
             self.calls.append((op, repr([leaf for leaf in leaves if isinstance(leaf, PLAIN)])))
-        return op(*args, **(kwargs or {}))
+        result = op(*args, **(kwargs or {}))
+        if op is torch.ops.aten._to_copy.default and result.device != args[0].device:
+            raise Uncapturable("it copies between host and device (to)")
+        return result
+
+    def _needs_host(self, op: Any, args: Any, tensors: list[Tensor]) -> str | None:
+        on_host = [tensor for tensor in tensors if tensor.device.type != self.device.type]
+        indexes = op._schema.name in INDEXING
+        if indexes and any(index is not None and index.dtype == torch.bool for index in args[1]):
+            return "indexes with a boolean mask"
+        if not indexes and len(on_host) < len(tensors) and NEEDS_VALUES & set(op.tags):
+            return "reads a tensor's value on the host"
+        if op is torch.ops.aten.lift_fresh.default and args[0].ndim:
+            return "makes a tensor from a Python list"
+        # A scalar on the host becomes a kernel's argument, except where it is indexed in.
+        if any(tensor.ndim or indexes for tensor in on_host):
+            return "computes with a tensor on the host"
+        return None
 
 
 class RefuseTransfers(TorchFunctionMode):
@@ -76,6 +86,8 @@ def capture_refusal(
         return None if first == second else "its operators change from one step to the next"
     except Uncapturable as reason:
         return str(reason)
+    except NotImplementedError as error:  # Such as flex_attention, which refuses to be watched.
+        return f"it cannot be checked: {str(error).splitlines()[0]}"
     finally:
         for method, before in zip(methods, attributes, strict=True):
             vars(method).clear()

@@ -42,14 +42,14 @@ def _pools_class_token(vit: Any) -> bool:
     if type(vit) is not VisionTransformer or vit.global_pool != "token" or not len(vit.blocks):
         return False
     last: Any = vit.blocks[-1]
-    bypassed = [vit, vit.blocks, *last.modules(), vit.norm]
+    bypassed = [vit, vit.blocks, last, last.attn]
+    affected = [*bypassed, *last.modules(), vit.norm]
     return (
         vit.attn_pool is None
         and (type(last), type(last.attn), type(last.mlp)) == (Block, Attention, Mlp)
         and dict(last.attn.named_children()).keys() == ATTENTION_PARTS
-        and not any(
-            m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in bypassed
-        )
+        and not any("forward" in vars(module) for module in bypassed)
+        and not any(module._forward_hooks or module._forward_pre_hooks for module in affected)
     )
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tte_registry.engine.batch import Batch
 from tte_registry.engine.batch_norm import Statistics, automatic_share, stored_statistics
+from tte_registry.engine.class_token import prune_last_blocks
 from tte_registry.engine.draws import Draws, forked_generators
 from tte_registry.engine.ensembling import Ensembling, without_dropout
 from tte_registry.engine.flat import flatten
@@ -27,6 +28,7 @@ from tte_registry.engine.stats import Meters
 from tte_registry.engine.step import Context, Step
 from tte_registry.engine.structure import Layers
 from tte_registry.engine.watch import Watch
+from tte_registry.errors import TTEError
 
 
 class Plan(NamedTuple):
@@ -70,8 +72,6 @@ class Engine:
         if not (hooks.has_loss or hooks.owns_step or hooks.has("tte_statistics")):
             shares["auto"] = 0.0
         self._fixed_share = shares[settings.norm_stats] if network.has_batch_norm else 0.0
-        if network.lacks_statistics:
-            self._fixed_share = 1.0
         stored = stored_statistics(network.plain) if self._fixed_share != 0 else []
         self.statistics = state.add("statistics", flatten(stored, state.device)) if stored else None
         """A moving average of BatchNorm's statistics as they were used, for `export`."""
@@ -96,11 +96,14 @@ class Engine:
         return self.watch.trusted if self.watch and decides else None
 
     def set_up(self, signature: Signature) -> None:
+        if signature.num_classes < 2 and len(self.weights):
+            raise TTEError("the model gives one logit; wrap it to give one for each of two classes")
         self.network.set_up(signature)
         for name, method, _ in self.hooks.methods:
             refuse_if_claimed(name, method)
         with torch.enable_grad(), forked_generators(self.settings.seed, self.state.device):
             self.hooks.call("tte_setup", setup=Setup(self.network, self.layers, self._observe))
+        prune_last_blocks(self.network.model)  # Only now, as a method may have hooked into them.
         for place, named in enumerate(self.hooks.methods):
             self.state.claim_buffers(f"method.{place}", named.method)
         self.meters.set_up(signature.num_classes)
@@ -256,12 +259,15 @@ class Engine:
             share = automatic_share(rows, blend=self.watch is not None)
             share = share if plan.masked else float(share)
         as_prior = self._fixed_share is not None or self.watch is not None
-        return Request(
-            batch, self.weights, rows, Statistics(share, as_prior, record=self.statistics)
+        statistics = Statistics(
+            share, as_prior, record=self.statistics, unstored=self.network.lacks_statistics
         )
+        return Request(batch, self.weights, rows, statistics)
 
-    def _observe(self, batch: Batch, grad: bool) -> Step:
+    @contextmanager
+    def _observe(self, batch: Batch, grad: bool) -> Iterator[Step]:
         """A pass of the source model over source data, which every rank reads whole."""
         plan = Plan(Place(0, len(batch)))
-        request = replace(self._request(batch, plan).unrecorded(), grad=grad)
-        return Step(replace(self._context(plan), ranks=Ranks()), request)
+        with closing(self._context(plan)) as context:
+            context.ranks = Ranks()
+            yield Step(context, replace(self._request(batch, plan).unrecorded(), grad=grad))

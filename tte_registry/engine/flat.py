@@ -1,4 +1,4 @@
-"""A model's adapted parameters as one flat fp32 vector, which any other such vector can replace."""
+"""A model's adapted parameters as one flat fp32 vector, which any other can replace."""
 
 from collections.abc import Collection, Sequence
 from typing import Any

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Hashable
 from functools import partial
+from threading import Lock
 from typing import NamedTuple
 
 import torch
@@ -17,11 +18,16 @@ logger = logging.getLogger(PROJECT)
 
 MOST_GRAPHS = 16
 
+# A capture waits for the whole device, which would break one that another thread has begun.
+_one_capture = Lock()
+
 
 class Graph(NamedTuple):
     inputs: Batch
     logits: Tensor
     replay: Callable[[], None]
+    held: list[Tensor]
+    """What the graph may read. A layer that caches a table would free it on a longer input."""
 
 
 class CudaRecorder:
@@ -80,8 +86,14 @@ class Graphs:
     def prepare(self, batch: Batch, plan: Plan) -> Graph | None:
         """The graph for this step, captured now if need be; None if it must run eagerly."""
         key = batch.layout(), plan
-        if key not in self._graphs and self.refusal is None and len(self._graphs) < MOST_GRAPHS:
-            self.refusal = refusal(self._engine, batch, plan) or self._capture(key, batch, plan)
+        if key not in self._graphs and self.refusal is None:
+            if len(self._graphs) == MOST_GRAPHS:
+                self.refusal = f"it has met more than {MOST_GRAPHS} shapes; those stay captured"
+            else:
+                with _one_capture:
+                    self.refusal = refusal(self._engine, batch, plan) or self._capture(
+                        key, batch, plan
+                    )
             if self.refusal:
                 name = self._engine.hooks.name
                 logger.warning("%s runs eagerly, not as a CUDA graph: %s", name, self.refusal)
@@ -92,8 +104,11 @@ class Graphs:
         step = partial(self._engine.step, inputs, plan)
         with self._engine.state.transaction(commit=False):
             self._recorder.warm_up(step)
+            layers = self._engine.network.model.modules()
+            values = [v for layer in layers for v in (*vars(layer).values(), *layer.buffers(False))]
+            held = [value for value in values if isinstance(value, Tensor)]
             try:
-                self._graphs[key] = Graph(inputs, *self._recorder.record(step))
+                self._graphs[key] = Graph(inputs, *self._recorder.record(step), held)
             except RuntimeError as error:
                 return f"the capture failed: {str(error).splitlines()[0]}"
         return None

@@ -1,4 +1,4 @@
-"""Finds a model's head, and the shape of its output, by running one sample through it."""
+"""Finds a model's head, and the shape of its output, by running a sample through it."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -67,10 +67,16 @@ def find_signature(
     for module in reversed(called):
         if (traced := _trace(model, batch, module)) is not None:
             features, output = traced
+            if isinstance(module, nn.Linear) and logits.ndim > 2 and _same_values(logits, output):
+                raise TTEError(
+                    f"the model's logits, {list(logits.shape)}, have the classes last; "
+                    "wrap it to return logits.movedim(-1, 1), which is [B, K, ...]"
+                )
             axis = features.ndim - 1 if isinstance(module, nn.Linear) else 1
             width = tuple(n if i == axis else 1 for i, n in enumerate(features.shape))[1:]
             linear = (
                 isinstance(module, HEAD_TYPES)
+                and logits.ndim == 2
                 and module.weight[0].numel() == features[0].numel()
                 and _same_values(logits, output)
             )
@@ -96,8 +102,6 @@ def _trace(model: nn.Module, batch: Batch, layer: nn.Module) -> tuple[Tensor, Te
 
 
 def _same_values(logits: Tensor, output: Tensor) -> bool:
-    if logits.ndim > 2 or logits.numel() != output.numel():
+    if logits.squeeze().shape != output.squeeze().shape:
         return False
-    return logits.is_meta or torch.allclose(
-        logits.flatten(), output.flatten().to(logits), equal_nan=True
-    )
+    return logits.is_meta or torch.allclose(logits.flatten(), output.flatten().to(logits))

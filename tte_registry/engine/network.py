@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from functools import cached_property
+from types import FunctionType, MethodType
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -17,10 +18,10 @@ from tte_registry.engine.batch_norm import (
     batch_norm_layers,
     stored_statistics,
 )
-from tte_registry.engine.class_token import prune_last_blocks
 from tte_registry.engine.flat import FlatParameters, flatten
 from tte_registry.engine.frozen_linear import speed_up_linear_layers
 from tte_registry.engine.head import Signature, find_signature, logits_of
+from tte_registry.engine.quirks import prepare_for_gradients
 from tte_registry.engine.sharing import share_weights
 from tte_registry.engine.tape import gives_true_gradient
 from tte_registry.errors import TTEError
@@ -74,13 +75,11 @@ class Network:
         self.flat = FlatParameters(self.model, adapted)
         self.source = flatten([plain.get_parameter(name) for name in self.flat.names], self.device)
 
-        prune_last_blocks(self.model)
+        prepare_for_gradients(self.model, self.device)
         if self.device.type == "cpu":
             speed_up_linear_layers(self.model, self.flat.owners, int8=precision == "int8")
         self.compiled = compile
-        self._call: Callable[..., Output] = (
-            torch.compile(self._forward) if compile else self._forward
-        )
+        self._call = _compiled(self._forward) if compile else self._forward
         self._keep: Tensor | None = None
         self._features: Tensor | None = None
         size = sum(parameter.numel() for parameter in plain.parameters())
@@ -89,7 +88,7 @@ class Network:
         self._channels_last: bool | None = None
 
     def inspect(self, batch: Batch) -> Signature:
-        sample = batch.map(lambda tensor: tensor[:1])
+        sample = batch.cast(self.dtype).noise(2)
         with UseStatistics(Statistics(), self._stored) if self.lacks_statistics else nullcontext():
             return find_signature(self.model, sample, self._head_name, self._checked_columns)
 
@@ -133,16 +132,12 @@ class Network:
     def can_tape(self, batch: Batch) -> bool:
         """Whether a tape is worth its cost, and gives this model's true gradient."""
         if self._tapeable is None:
+            exact = self.dtype == torch.float32 and self.precision != "int8"
             self._tapeable = (
                 self._tuned
                 and list(batch.tensors) == batch.data_keys
                 and gives_true_gradient(
-                    lambda batch, weights: self.run(batch, weights, Statistics()).logits,
-                    batch.cast(self.dtype),
-                    self.source,
-                    tolerance=1e-3
-                    if self.dtype == torch.float32 and self.precision != "int8"
-                    else 0.1,
+                    self._plain_logits, batch.cast(self.dtype), self.source, 1e-3 if exact else 0.1
                 )
             )
         return self._tapeable
@@ -153,9 +148,7 @@ class Network:
             return False
         if self._channels_last is None:
             convolutions = sum(isinstance(module, nn.Conv2d) for module in self.model.modules())
-            self._channels_last = convolutions > 1 and self._runs(
-                batch.map(lambda t: t[:2].clone()).channels_last()
-            )
+            self._channels_last = convolutions > 1 and self._runs(batch.noise(2).channels_last())
         return self._channels_last
 
     @cached_property
@@ -167,10 +160,13 @@ class Network:
                 digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:16]
 
+    def _plain_logits(self, batch: Batch, weights: Tensor) -> Tensor:
+        return self.run(batch, weights, Statistics()).logits
+
     def _runs(self, batch: Batch) -> bool:
         try:
             with torch.no_grad():
-                self.run(batch, self.source, Statistics())
+                self._plain_logits(batch, self.source)
         except RuntimeError:  # Such as a `view` that assumes the usual layout.
             return False
         return True
@@ -185,8 +181,10 @@ class Network:
         return Output(logits, logits[:, :0] if features is None else features)
 
     def _enter_head(self, head: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        self._features = features = args[0]
-        return args if self._keep is None else (features * self._keep.to(features.dtype), *args[1:])
+        self._features = features = torch.atleast_2d(args[0])  # A model may squeeze one sample.
+        if self._keep is not None:
+            features = features * self._keep.to(features.dtype)
+        return features, *args[1:]
 
     def _narrow(self, logits: Tensor) -> Tensor:
         return logits if self._columns is None else logits.index_select(1, self._columns)
@@ -195,6 +193,12 @@ class Network:
         if self.classes is not None and max(self.classes) >= logits.shape[1]:
             raise TTEError(f"classes= holds {max(self.classes)}; the model has {logits.shape[1]}")
         return self._narrow(logits)
+
+
+def _compiled(method: Any) -> Callable[..., Output]:
+    """torch.compile limits recompilations by code object, so each network gets its own."""
+    function = FunctionType(method.__code__.replace(), method.__globals__)
+    return torch.compile(MethodType(function, method.__self__))
 
 
 def _placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:

@@ -15,9 +15,14 @@ from tte_registry.engine.batch import Batch
 from tte_registry.engine.batch_norm import Statistics
 from tte_registry.engine.network import Network, Output
 from tte_registry.engine.tape import Tape
+from tte_registry.errors import TTEError
 
 # A gradient is scaled to this peak for its way through an fp16 network, lest it underflow.
 FP16_GRADIENT_PEAK = 16.0
+NO_GRADIENT = (
+    "no gradient leads from the logits to the adapted parameters: they are unused, or the model's "
+    "forward runs under no_grad, or it was replaced by a function that holds the original model"
+)
 
 
 @dataclass(frozen=True)
@@ -65,14 +70,17 @@ class Pass:
             if gradient is not None and part.requires_grad
         ]
         if not pairs:
-            return torch.zeros_like(self._weights)
+            raise TTEError(NO_GRADIENT)
         outputs, upstream = map(list, zip(*pairs, strict=True))
-        if self._network.dtype != torch.float16:
-            return torch.autograd.grad(outputs, self._weights, upstream)[0]
-        scale = FP16_GRADIENT_PEAK / torch.stack(
-            [g.abs().amax() for g in upstream]
-        ).amax().clamp_min(1e-20)
-        return torch.autograd.grad(outputs, self._weights, [g * scale for g in upstream])[0] / scale
+        scale = None
+        if self._network.dtype == torch.float16:
+            peak = torch.stack([gradient.abs().amax() for gradient in upstream]).amax()
+            scale = FP16_GRADIENT_PEAK / peak.clamp_min(1e-20)
+            upstream = [gradient * scale for gradient in upstream]
+        (flat,) = torch.autograd.grad(outputs, self._weights, upstream, allow_unused=True)
+        if flat is None:
+            raise TTEError(NO_GRADIENT)
+        return flat if scale is None else flat / scale
 
     def _run(self, index: Tensor | None, *, grad: bool) -> Output:
         batch, keep = self._request.batch, self._request.keep

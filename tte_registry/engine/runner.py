@@ -72,8 +72,9 @@ class Runner:
         if batch.main.device != self._device:
             raise TTEError(f"the input is on {batch.main.device}, and the model on {self._device}")
         if self.engine.signature is None:
-            sample = (batch if len(batch) else _stand_in(batch)).cast(self.engine.network.dtype)
-            self.engine.set_up(self.engine.network.inspect(sample.cleaned()[0]))
+            self.engine.set_up(
+                self.engine.network.inspect(batch if len(batch) else _stand_in(batch))
+            )
 
     def _plan(self, batch: Batch, place: Place) -> Plan:
         engine = self.engine

@@ -59,7 +59,7 @@ def choose_optimizer(hooks: Hooks, layers: Layers, *, ensemble: bool) -> SGD | A
 def method_parameters(hooks: Hooks, layers: Layers) -> set[str]:
     """The names of the parameters that the method adapts, when the user names none."""
     if not (hooks.has_loss or hooks.owns_step):
-        for hook in ("tte_select", "tte_weight", "tte_refine", "tte_update"):
+        for hook in ("tte_select", "tte_weight", "tte_refine", "tte_update", "tte_reset"):
             if hooks.has(hook):
                 raise TTEError(
                     f"{hooks.name} implements {hook} but no tte_loss; add one, or combine it "

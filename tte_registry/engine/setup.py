@@ -1,6 +1,7 @@
 """What a method sees once, before its first step."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from tte_registry.engine.step import Step
 from tte_registry.engine.structure import Layers
 from tte_registry.errors import TTEError
 
+Observe = Callable[[Batch, bool], AbstractContextManager[Step]]
+
 
 class Setup:
-    def __init__(self, network: Network, layers: Layers, observe: Callable[[Batch, bool], Step]):
+    def __init__(self, network: Network, layers: Layers, observe: Observe):
         self._network, self._observe = network, observe
         self.layers = layers
         self.num_classes: int = network.signature.num_classes
@@ -47,7 +50,8 @@ class Setup:
             if not len(batch):
                 raise TTEError("source= gave an empty batch")
             index = torch.arange(min(left, len(batch)), device=self.device)
-            yield self._observe(batch.map(lambda tensor: tensor.to(self.device)).take(index), grad)
+            with self._observe(batch.map(lambda t: t.to(self.device)).take(index), grad) as step:
+                yield step
             left -= len(index)
             if not left:
                 return

@@ -22,13 +22,17 @@ class State:
         self.initial: dict[str, Tensor] = {}
         self._learnt: list[str] = []
         self._owners: list[tuple[nn.Module, str, Tensor]] = []
-        self._backup: list[Tensor] = []
+        # By dtype, since a GPU copies a list of tensors in one launch only if they share one.
+        self._backups: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        self._in_transaction = False
 
     def add(self, name: str, initial: Tensor, *, learnt: bool = True) -> Tensor:
         """A new entry that starts as `initial`. Only what is `learnt` is undone by a recovery."""
         self.initial[name] = initial
         self.tensors[name] = initial.clone(memory_format=torch.contiguous_format)
-        self._backup.append(torch.empty_like(self.tensors[name]))
+        live, backup = self._backups.setdefault(initial.dtype, ([], []))
+        live.append(self.tensors[name])
+        backup.append(torch.empty_like(live[-1]))
         if learnt:
             self._learnt.append(name)
         return self.tensors[name]
@@ -76,8 +80,9 @@ class State:
                     f"the state's {name!r} is {found.dtype} {list(found.shape)}, "
                     f"and this adapter's is {tensor.dtype} {list(tensor.shape)}"
                 )
-        if not tensors["weights"].isfinite().all():
-            raise TTEError("the state is damaged: its weights are not finite")
+            # A method may use inf to mean "no value yet", and a gauge harms nothing.
+            if not (name.startswith(("method.", "stats.")) or found.isfinite().all()):
+                raise TTEError(f"the state is damaged: its {name!r} is not finite")
         with self.transaction():
             for name, tensor in self.tensors.items():
                 tensor.copy_(tensors[name].detach())
@@ -85,18 +90,23 @@ class State:
     @contextmanager
     def transaction(self, *, commit: bool = True) -> Iterator[None]:
         """Undo every change on an exception, Ctrl-C included; always, unless `commit`."""
-        live = list(self.tensors.values())
-        torch._foreach_copy_(self._backup, live)
+        if self._in_transaction:
+            raise TTEError("a hook cannot call its own adapter; use step.forward for another pass")
+        for live, backup in self._backups.values():
+            torch._foreach_copy_(backup, live)
         done = False
         try:
+            self._in_transaction = True
             yield
             self.settle_buffers()
             done = commit
         finally:
+            self._in_transaction = False
             if not done:
                 for owner, name, buffer in self._owners:
                     setattr(owner, name, buffer)
-                torch._foreach_copy_(live, self._backup)
+                for live, backup in self._backups.values():
+                    torch._foreach_copy_(live, backup)
 
 
 def refuse_if_claimed(name: str, method: nn.Module) -> None:

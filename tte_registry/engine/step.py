@@ -64,7 +64,7 @@ class Step:
 
     @property
     def inputs(self) -> Tensor:
-        """The model's main input, with non-finite samples zeroed."""
+        """The model's main input, with a finite sample in place of each that is not."""
         return self._request.batch.main
 
     @property

@@ -39,11 +39,11 @@ def find_layers(model: nn.Module) -> Layers:
     )
 
 
-def choose_parameters(model: nn.Module, choices: Choice | Iterable[Choice]) -> set[str]:
+def choose_parameters(model: nn.Module, choices: Iterable[Choice]) -> set[str]:
     """The names meant by parameters, modules, or names of either with wildcards."""
     parameters = dict(model.named_parameters())
     chosen: set[str] = set()
-    for choice in [choices] if isinstance(choices, Choice) else choices:
+    for choice in choices:
         if isinstance(choice, str):
             names = [
                 n for n in parameters if fnmatchcase(n, choice) or fnmatchcase(n, choice + ".*")

@@ -77,6 +77,8 @@ class Tape:
 
     def _take(self, output: Tensor, index: Tensor) -> Tensor:
         """The chosen samples' rows, in the memory layout that the operator gave them."""
+        if len(index) == self._batch_size:
+            return output.detach()
         per_sample = len(output) // self._batch_size
         rows = (index.unsqueeze(1) * per_sample + torch.arange(per_sample)).flatten()
         order = [0, *sorted(range(1, output.ndim), key=output.stride, reverse=True)]
@@ -88,10 +90,7 @@ class Tape:
 def gives_true_gradient(
     run: Callable[[Batch, Tensor], Tensor], like: Batch, weights: Tensor, tolerance: float
 ) -> bool:
-    """Try a tape on noise: real rows might be equal, and hide a mix-up between them."""
-    generator = torch.Generator().manual_seed(0)
-    noise = like.map(lambda t: torch.randn(3, *t.shape[1:], generator=generator).to(t.dtype))
-    index, tape = torch.tensor([2, 0]), Tape(3)
+    noise, index, tape = like.noise(3), torch.tensor([2, 0]), Tape(3)
     with torch.no_grad(), tape.recording():
         run(noise.map(torch.clone), weights)
     weights = weights.clone().requires_grad_()
