@@ -52,10 +52,13 @@ def draw(table: Table) -> Iterator[Figure]:
             _plot_clean(clean, runs, style)
             timeline = runs[0]["timeline"]
 
-        for axes, title in zip(over_time, _CURVES.values(), strict=True):
+        for axes, (key, title) in zip(over_time, _CURVES.items(), strict=True):
             axes.set(title=title, xlabel="samples")
+            if key in ("selected_share", "concentration"):  # Zooming in would make noise alarming.
+                axes.set_ylim(-0.03, 1.03)
             _mark_domains(axes, timeline)
-        speed.set(title="Accuracy against speed", xlabel="images/s", ylabel="top-1, %", xlim=0)
+        speed.set(title="Accuracy against speed", xlabel="images/s", ylabel="top-1, %")
+        speed.set_xlim(0, 1.05 * speed.get_xlim()[1])
         clean.set(title="Clean accuracy after each domain, %")
         if not clean.lines:
             clean.remove()

@@ -40,11 +40,17 @@ class Cell:
     def std(self) -> float | None:
         return stdev(self.values) if len(self.values) > 1 else None
 
-    def __str__(self) -> str:
-        text = "–" if self.mean is None else f"{self.mean:.1f}"
+    def parts(self) -> list[str]:
+        """The mean, then the deviation and the published figure where there are any."""
+        parts = ["–" if self.mean is None else f"{self.mean:.1f}"]
         if self.std is not None:
-            text += f" ± {self.std:.1f}"
-        return text if self.published is None else f"{text} ({self.published:.1f})"
+            parts.append(f"± {self.std:.1f}")
+        if self.published is not None:
+            parts.append(f"({self.published:.1f})")
+        return parts
+
+    def __str__(self) -> str:
+        return " ".join(self.parts())
 
 
 @dataclass(frozen=True)
