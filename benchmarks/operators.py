@@ -18,8 +18,8 @@ from benchmarks.baseline import Baseline
 
 SELECT_ALL = {
     "tent": {},
-    "sar": {"entropy_margin": 2.0},
-    "deyo": {"entropy_margin": 2.0, "plpd_threshold": -1.0},
+    "sar": {"entropy_margin": 1.0},
+    "deyo": {"entropy_margin": 1.0, "plpd_threshold": -1.0},
 }
 NO_LAUNCH = ("empty", "_unsafe_view", "record_function", "_local_scalar_dense")
 
@@ -55,6 +55,7 @@ def main() -> None:
             baseline.optimizer.param_groups[0]["foreach"] = True  # Its default on a GPU.
             settings = {"backend": "triton", "execution": "masked", **options}
             adapter = tte.adapt(model, method, ensemble=tte.Ensemble.paper(), **settings)
+            adapter._engine.meters.report = lambda: None  # On a GPU, every hundredth step's work.
             print(f"{name:12}{method:5} baseline {count(baseline)} | masked {count(adapter)}")
 
 

@@ -12,6 +12,9 @@ import tte_registry as tte
 
 SIDE, CLASSES, BATCH = 64, 4, 32
 TRAINING_STEPS, STREAM_STEPS = 150, 32
+# With four classes, most pixels' entropy is below SAR's fixed recovery threshold from the start.
+METHODS = {"tent": {}, "eta": {}, "sar": {"recovery_threshold": 0.0}}
+ENSEMBLES = (False, tte.Ensemble.paper(), True)
 TINTS = torch.tensor([[0.5, 0.5, 0.5], [0.7, 0.4, 0.4], [0.4, 0.7, 0.4], [0.4, 0.4, 0.7]])
 
 
@@ -66,11 +69,12 @@ def mean_iou(adapter: tte.Adapter, *, shifted: bool) -> float:
 def main() -> None:
     model = trained_model()
     print(f"{'source, clean':16}{mean_iou(tte.adapt(model, 'source'), shifted=False):5.1f}")
-    rows = [("source", False), ("norm", False)]
-    rows += [(method, ensemble) for method in ("tent", "eta", "sar") for ensemble in (False, True)]
-    for method, ensemble in rows:
-        score = mean_iou(tte.adapt(model, method, ensemble=ensemble), shifted=True)
-        print(f"{method + '+TTE' * ensemble:16}{score:5.1f}", flush=True)
+    for method in ("source", "norm"):
+        print(f"{method:16}{mean_iou(tte.adapt(model, method), shifted=True):5.1f}")
+    print(f"{'':16}alone, with TTE as published, and with the default")
+    for method, options in METHODS.items():
+        adapters = (tte.adapt(model, method, ensemble=e, **options) for e in ENSEMBLES)
+        print(f"{method:15}", *(f"{mean_iou(a, shifted=True):5.1f}" for a in adapters), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """A model's adapted parameters as one flat fp32 vector, which any other can replace."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,13 +30,12 @@ class FlatParameters:
         """Make the model compute with `weights`, and pass its gradient on to them."""
         if not self._slots:
             return
-        parts: list[Any]
         if len(set(self._dtypes)) == 1:
             parts = self.views(weights.to(self._dtypes[0]))
         else:
             parts = list(map(Tensor.to, self.views(weights), self._dtypes))
         for module, name, place in self._slots:
-            module._parameters[name] = parts[place]
+            module._parameters[name] = parts[place]  # type: ignore[assignment]
 
 
 def flatten(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
