@@ -2,10 +2,12 @@
 
 import itertools
 import math
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
+from typing import Any
 
 import torch
 from matplotlib.figure import Figure
@@ -179,15 +181,14 @@ def draw_figure1(trajectories: Sequence[Trajectory], notes: Sequence[str]) -> Fi
     columns = min(3, len(trajectories))
     rows = math.ceil(len(trajectories) / columns)
     figure = Figure(figsize=(max(6.5, 4 * columns), 0.8 + 3.4 * rows), layout="constrained")
-    figure.suptitle(" ".join(notes), fontsize=9, wrap=True, parse_math=False)
+    figure.suptitle(textwrap.fill(" ".join(notes), 85), fontsize=9, parse_math=False)
     for index, path in enumerate(trajectories, start=1):
         axes = figure.add_subplot(rows, columns, index)
         axes.plot(*zip(*path.weights, strict=True), "o-", label="weights mixed")
         axes.plot(*zip(*path.outputs, strict=True), "s--", label="outputs mixed", fillstyle="none")
         for name, end in ((path.first, path.weights[0]), (path.second, path.weights[-1])):
-            axes.annotate(
-                short_name(name), end, (6, 6), textcoords="offset points", parse_math=False
-            )
+            beside: dict[str, Any] = {"textcoords": "offset points", "ha": "right", "va": "center"}
+            axes.annotate(short_name(name), end, (-8, 0), parse_math=False, **beside)
         axes.set(xlabel="top-1 on the two targets, %", ylabel="top-1 on the others, %")
         axes.margins(0.15)
         axes.grid(alpha=0.3)
