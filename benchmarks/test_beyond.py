@@ -41,7 +41,9 @@ def text_classifier():
 def zero_shot():
     model = hf.CLIPVisionModelWithProjection(hf.CLIPVisionConfig())
     classes = 100 * normalize(torch.randn(1000, 512, device=DEVICE))
-    logits = Logits(model, "visual_projection", lambda out: normalize(out.image_embeds) @ classes.T)
+    logits = Logits(
+        model, "visual_projection", lambda out: normalize(out.image_embeds.float()) @ classes.T
+    )
     return logits, torch.randn(8, 3, 224, 224)
 
 

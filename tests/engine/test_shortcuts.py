@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tte_registry as tte
 from benchmarks.baseline import Baseline
-from tests.models import assert_same_state, golden_images, golden_model, run
+from tests.models import assert_same_state, golden_images, golden_model, randn, run
 from tte_registry.engine import frozen_linear, network
 
 
@@ -100,6 +100,27 @@ def test_the_backward_pass_costs_only_the_selected_rows():
     assert two[torch.ops.aten.convolution] == every[torch.ops.aten.convolution]
     assert (
         two[torch.ops.aten.convolution_backward] == every[torch.ops.aten.convolution_backward] / 4
+    )
+
+
+def test_pointwise_convolutions_of_one_sample():
+    torch.manual_seed(0)
+    model = timm.models.ResNet(
+        timm.models.resnet.Bottleneck,
+        (1, 1, 1, 1),
+        5,
+        channels=(4,) * 4,
+        norm_layer="groupnorm1",
+        zero_init_last=False,
+    )
+    adapter, baseline = (
+        tte.adapt(model, "tent", ensemble=False, lr=0.1),
+        Baseline(model, ensemble=False, lr=0.1),
+    )
+    images = randn(3, 1, 3, 40, 72)
+    torch.testing.assert_close(run(adapter, images), run(baseline, images), atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        adapter.state_dict()["weights"], baseline.weights(), atol=1e-5, rtol=0
     )
 
 

@@ -209,8 +209,9 @@ class Engine:
         if self.hooks.has("tte_predict"):
             rows = self.hooks.first("tte_predict", Expect(step.logits.shape), step=step)
             if rows is not None:
-                logits = rows.detach().reshape(logits.movedim(1, -1).shape).movedim(-1, 1)
-        return torch.where(step._as_output(step.valid), logits, torch.nan)
+                rows = rows.detach().to(torch.float32, copy=True)  # It may be a method's buffer.
+                logits = rows.reshape(logits.movedim(1, -1).shape).movedim(-1, 1)
+        return step._keep_rows(logits, step.valid, torch.nan)
 
     def _delegate(self, context: Context, request: Request) -> Tensor:
         """Hand the finite rows to a method that owns its step."""

@@ -56,6 +56,27 @@ class _OneDNNProduct:
         return torch.ops.mkldnn._linear_pointwise(gradient, self.weight.t(), None, "none", [], "")
 
 
+class Pointwise:
+    """A 1×1 convolution of one sample is a matrix product, for which no weight is reordered."""
+
+    def __init__(self, layer: nn.Conv2d) -> None:
+        self.layer = layer
+
+    def __call__(self, x: Tensor) -> Tensor:
+        one_sample = x.ndim == 4 and len(x) == 1 and x.is_contiguous()
+        if one_sample and x.numel() * self.layer.out_channels >= SMALLEST_PRODUCT:
+            return FrozenProduct.apply(x, self)
+        return F.conv2d(x, self.layer.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        product = _OneDNNProduct(x.flatten(2)[0].t(), None).forward(self.layer.weight.flatten(1))
+        return torch.ops.aten._unsafe_view(product, (1, -1, *x.shape[2:]))
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        shape = (1, self.layer.in_channels, *gradient.shape[2:])
+        return nn.grad.conv2d_input(shape, self.layer.weight, gradient)
+
+
 class Int8:
     """One int8 copy of the weights serves both directions; each row has its own scale."""
 
@@ -107,14 +128,7 @@ def onednn_is_faster() -> bool:
 
 
 def speed_up_linear_layers(model: nn.Module, adapted: set[nn.Module], *, int8: bool) -> None:
-    layers = [
-        layer
-        for layer in model.modules()
-        if type(layer) is nn.Linear
-        and type(layer.weight) is nn.Parameter
-        and layer.weight.dtype == torch.float32
-        and "forward" not in vars(layer)
-    ]
+    layers = _plain_layers(model, nn.Linear)
     for layer in layers:
         large = layer.weight.numel() >= SMALLEST_INT8_LAYER
         # The last layer is usually the head: little work, and rounding there reaches the logits.
@@ -122,3 +136,20 @@ def speed_up_linear_layers(model: nn.Module, adapted: set[nn.Module], *, int8: b
             vars(layer)["forward"] = Int8(layer)
         elif onednn_is_faster():
             vars(layer)["forward"] = OneDNN(layer)
+    for layer in _plain_layers(model, nn.Conv2d):
+        geometry = layer.kernel_size, layer.stride, layer.padding, layer.groups, layer.bias is None
+        pointwise = geometry == ((1, 1), (1, 1), (0, 0), 1, True)
+        if pointwise and layer not in adapted and onednn_is_faster():
+            vars(layer)["forward"] = Pointwise(layer)
+
+
+def _plain_layers(model: nn.Module, kind: type[nn.Module]) -> list[Any]:
+    """The fp32 layers of exactly this class, whose weight and forward no one has replaced."""
+    return [
+        layer
+        for layer in model.modules()
+        if type(layer) is kind
+        and type(layer.weight) is nn.Parameter
+        and layer.weight.dtype == torch.float32
+        and "forward" not in vars(layer)
+    ]

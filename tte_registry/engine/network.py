@@ -148,7 +148,9 @@ class Network:
             return False
         if self._channels_last is None:
             convolutions = sum(isinstance(module, nn.Conv2d) for module in self.model.modules())
-            self._channels_last = convolutions > 1 and self._runs(batch.noise(2).channels_last())
+            # Channels-last GroupNorm is slow in half precision.
+            pays = convolutions > 1 and (self.has_batch_norm or self.dtype == torch.float32)
+            self._channels_last = pays and self._runs(batch.noise(2).channels_last())
         return self._channels_last
 
     @cached_property

@@ -279,7 +279,7 @@ class Step:
     def _output(self) -> Tensor:
         """The logits in the model's own layout, [B, K, ...]."""
         with self._tracking():
-            return torch.where(self._as_output(self.valid), self._pass.output.logits, 0.0)
+            return self._keep_rows(self._pass.output.logits, self.valid)
 
     def _narrow(self, rows: Tensor) -> None:
         self._selected = self.selected & rows
@@ -288,7 +288,7 @@ class Step:
         # A hook's derivative may be NaN in a row that was masked out of its loss.
         samples = self._selected_samples()
         if of_logits is not None:
-            of_logits = torch.where(self._as_output(self.selected), of_logits, 0.0)
+            of_logits = self._keep_rows(of_logits, self.selected)
         if of_features is not None:
             of_features = keep_rows(of_features, samples)
         return self._pass.pull_back([of_logits, of_features], samples)
@@ -297,6 +297,12 @@ class Step:
         if self._selected is None:
             return self._request.rows
         return self._selected.view(len(self.inputs), -1).any(1)
+
+    def _keep_rows(self, output: Tensor, rows: Tensor, otherwise: float = 0.0) -> Tensor:
+        """A dense output is large, so it is copied only if some row may have to go."""
+        if self._context.masked or not rows.all():
+            return torch.where(self._as_output(rows), output, otherwise)
+        return output
 
     def _as_output(self, rows: Tensor) -> Tensor:
         """A vector over rows, shaped to broadcast against the model's output."""
