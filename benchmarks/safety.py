@@ -3,7 +3,7 @@
     python -m benchmarks.safety PHOTOS --precision bf16 --parts digits noise
 
 PHOTOS holds one folder of images per ImageNet class, named by WordNet id. The safeguards were
-designed on seeds 0 and 1, so those of this benchmark are others.
+tuned on other seeds than this benchmark's: 0 for the photos, and 0, 1 and 101 to 103 for digits.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from tte_registry.data.digits import DIGIT_STREAMS, train_digit_network
 from tte_registry.engine.network import Precision
 
 BATCH_NORM_MODEL = "resnet18.a1_in1k"
-DIGIT_SEEDS = (101, 102, 103)
+DIGIT_SEEDS = (201, 202, 203)
 PHOTO_SEED = 101
 STRETCH = 1000
 RUN_LENGTH = 100
@@ -73,10 +73,10 @@ def worst_stretch(gaps: Tensor) -> Tensor:
     return gaps.unfold(0, STRETCH, 1).mean(1).min()
 
 
-def digit_scores(variants: Variants) -> dict[str, Tensor]:
+def digit_scores(variants: Variants, seeds: Sequence[int]) -> dict[str, Tensor]:
     """Each variant's accuracy on each stream of each network, and the source's."""
     runs = []
-    for seed in DIGIT_SEEDS:
+    for seed in seeds:
         model = train_digit_network(seed)
         for stream in DIGIT_STREAMS:
             adapt = partial(tte.adapt, model, "tent", lr=stream.lr, seed=seed)
@@ -114,14 +114,14 @@ class Benchmark:
     methods: list[str]
 
     def digits(self) -> None:
-        scores = digit_scores(MAIN)
+        scores = digit_scores(MAIN, DIGIT_SEEDS)
         gaps = scores["default"] - scores["source"]
         check("the worst stream against the source", gaps.min(), -1)
         check("the mean against the source", gaps.mean(), 5)
         check("the mean against published", (scores["default"] - scores["published"]).mean(), 10)
 
     def ablation(self) -> None:
-        digit_scores(ABLATION)
+        digit_scores(ABLATION, DIGIT_SEEDS[:1])
 
     def noise(self) -> None:
         scores = self._provoked("noise 0.26", MAIN, self._stream(gaussian_noise(0.26)))

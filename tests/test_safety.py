@@ -162,7 +162,7 @@ def test_the_cap_keeps_de_biasing_from_unlearning_a_class_that_is_really_there()
 
 @pytest.mark.parametrize(
     ("classes", "batch_size", "momentum"),
-    [(100, 1, 0.99222), (100, 16, 0.8825), (100, 64, 0.8825), (10, 16, 0.99)],
+    [(100, 1, 0.99222), (100, 16, 0.8825), (100, 64, 0.8825), (10, 16, 0.99749)],
 )
 def test_the_bias_has_a_short_memory_when_classes_are_many(classes, batch_size, momentum):
     model, batch = mlp(classes), randn(batch_size, 8)

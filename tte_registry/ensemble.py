@@ -10,6 +10,8 @@ Divergence = Literal["reverse", "forward", "none"]
 Averaging = Literal["adaptive", "constant", "swa"]
 
 PUBLISHED_BIAS_MOMENTUM = 0.99
+MANY_CLASSES = 100
+"""The safeguards have one set of constants from here up, and another below."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,13 +45,8 @@ class Ensemble:
     @classmethod
     def paper(cls, **settings: Any) -> Self:
         """TTE as published: without the safeguards."""
-        published = {
-            "bias_momentum": PUBLISHED_BIAS_MOMENTUM,
-            "cap": False,
-            "anchor": 0.0,
-            "watch": False,
-        }
-        return cls(**(published | settings))
+        safeguards_off = cls(cap=False, anchor=0.0, watch=False)
+        return replace(safeguards_off, **{"bias_momentum": PUBLISHED_BIAS_MOMENTUM, **settings})
 
     def __post_init__(self) -> None:
         require_choice("divergence", self.divergence, get_args(Divergence))

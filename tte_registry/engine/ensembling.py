@@ -16,21 +16,22 @@ from tte_registry.engine.passes import Request
 from tte_registry.engine.state import State
 from tte_registry.engine.stats import Meters
 from tte_registry.engine.step import Context, Step
-from tte_registry.ensemble import PUBLISHED_BIAS_MOMENTUM, Ensemble
+from tte_registry.ensemble import MANY_CLASSES, PUBLISHED_BIAS_MOMENTUM, Ensemble
 
 ANCHOR_SAMPLES = 64
 BIAS_SAMPLES = 128
 BIAS_STEPS = 8
-MANY_CLASSES = 100
+PUBLISHED_BATCH_SIZE = 64
 
 
 def automatic_bias_momentum(batch_size: int, num_classes: int) -> float:
     """A short memory lets the bias keep up with a collapse.
 
-    With few classes, though, recent logits mostly show which classes are really there.
+    With few classes, though, recent logits mostly show which classes are really there. The
+    memory is then as long, in samples, as the paper's is at its usual batch size.
     """
     if num_classes < MANY_CLASSES:
-        return PUBLISHED_BIAS_MOMENTUM
+        return PUBLISHED_BIAS_MOMENTUM ** (batch_size / PUBLISHED_BATCH_SIZE)
     return math.exp(-min(batch_size / BIAS_SAMPLES, 1 / BIAS_STEPS))
 
 

@@ -6,6 +6,7 @@ answers, its predictions come free; otherwise one sample in `EVERY` is passed th
 
 import copy
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from tte_registry.engine.passes import Request
 from tte_registry.engine.state import State
 from tte_registry.engine.stats import Meters
 from tte_registry.engine.step import Step, as_rows
+from tte_registry.ensemble import MANY_CLASSES
 
 EVERY = 8
 
@@ -31,9 +33,19 @@ CROWDING_DOUBT = 6.0  # In samples that were compared.
 CROWDING_ALARM = 25.0  # In samples of the stream, each weighted by the source's confidence.
 
 GRACE_SAMPLES = 128
-TRIAL_SAMPLES = 320
 SLOWDOWN = 0.5
 DOUBLING_SAMPLES = 3200
+
+
+class Terms(NamedTuple):
+    trial_samples: int
+    bonus: float
+    """Further credit for a changed label that the two models' mean prefers."""
+
+
+# Among few classes, crowding shows sooner and a changed label is likelier to be right.
+FOR_MANY_CLASSES = Terms(trial_samples=320, bonus=0.0)
+FOR_FEW_CLASSES = Terms(trial_samples=160, bonus=0.15)
 
 
 class Watch:
@@ -48,6 +60,7 @@ class Watch:
         self.trusted = state.zeros("watch.trusted", dtype=torch.bool)
 
     def set_up(self, num_classes: int) -> None:
+        self._terms = FOR_FEW_CLASSES if num_classes < MANY_CLASSES else FOR_MANY_CLASSES
         self._crowding = self._state.zeros("watch.crowding", 2, num_classes)
 
     @property
@@ -82,8 +95,8 @@ class Watch:
         counted, weighted = self._crowding.clamp_(min=0).amax(1)
 
         # A slower adapter takes longer to show its faults, so its trial lasts longer.
-        self._trial.add_(self.pace, alpha=batch_size).clamp_(max=TRIAL_SAMPLES)
-        passed = (self._trial >= TRIAL_SAMPLES) & (counted < CROWDING_DOUBT)
+        self._trial.add_(self.pace, alpha=batch_size).clamp_(max=self._terms.trial_samples)
+        passed = (self._trial >= self._terms.trial_samples) & (counted < CROWDING_DOUBT)
         self.trusted.copy_((self.trusted | passed) & (self._gain > LEAST_GAIN))
 
         alarm = weighted > CROWDING_ALARM
@@ -104,7 +117,7 @@ class Watch:
 
         belief = (our_probs + source.probs) / 2
         gains = (belief.gather(1, ours[:, None]) - belief.gather(1, theirs[:, None])).flatten()
-        gains += CREDIT_PER_CHANGE * (ours != theirs)
+        gains += CREDIT_PER_CHANGE * (ours != theirs) + self._terms.bonus * (gains > 0)
         self._gain += ranks.sum((weights * gains).sum()) / GAIN_SAMPLES
 
         votes = torch.stack([valid * (weight > 0) * portion, weights * confidence])
