@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from tte_registry.atomic import replacing
 from tte_registry.errors import TTEError
 
 FORMAT = "tte-registry adapter state"
@@ -54,14 +54,10 @@ def check_header(state: Mapping[str, Tensor], identity: Mapping[str, Any]) -> No
 def write(path: Path, state: Mapping[str, Tensor]) -> None:
     tensors = {name: value for name, value in state.items() if name not in TEXT_ENTRIES}
     metadata = {name: _text(state[name]) for name in TEXT_ENTRIES if name in state}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as folder:
-        partial = Path(folder, "state")
-        with partial.open("wb") as file:
-            file.write(save(tensors, metadata))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+    with replacing(path) as draft, draft.open("wb") as file:
+        file.write(save(tensors, metadata))
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def read(path: Path) -> dict[str, Tensor]:

@@ -18,9 +18,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from tte_registry.atomic import replacing
 from tte_registry.data.datasets import GENERATED_MARK, read_mark
 from tte_registry.data.domains import FolderDomain
-from tte_registry.data.files import replacing, require_folder
+from tte_registry.data.files import require_folder
 from tte_registry.data.images import Preprocessing, UnreadableImage, open_rgb
 from tte_registry.data.processes import exit_with_parent
 from tte_registry.data.protocols import CORRUPTIONS, SEVERITIES

@@ -1,8 +1,5 @@
-"""Reading users' text files, and writing files that are never seen half done."""
+"""Reading users' text files and folders."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from tte_registry.errors import TTEError
@@ -23,15 +20,3 @@ def read_text(path: Path) -> str:
         raise TTEError(f"{path} is not UTF-8 text: save it again as UTF-8") from error
     except OSError as error:
         raise TTEError(f"cannot read {path}: {error.strerror}") from error
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Give a hidden path to write to, which becomes `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{os.getpid()}.{path.name}")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -9,7 +9,7 @@ from typing import IO, Any
 from pydantic import TypeAdapter
 
 import tte_registry as tte
-from tte_registry.data.files import replacing
+from tte_registry.atomic import replacing
 from tte_registry.evaluation.results import (
     PREDICTIONS,
     RESULT,

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from tte_registry.data.files import read_text, replacing
+from tte_registry.atomic import replacing
+from tte_registry.data.files import read_text
 from tte_registry.errors import TTEError
 
 FORMAT = 1
