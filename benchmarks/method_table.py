@@ -25,12 +25,12 @@ NOISE = 0.26
 BATCH_SIZE = 16
 SAMPLES = 1000
 # `rdumb` is `eta` until its first reset, which comes after 1,000 batches.
-SHORTER = {"foa": 320, "memo": 48, "rdumb": 160}
+SHORTER = {"foa": 160, "memo": 32, "rdumb": 160}
 MASKED_SAMPLES = 32
 SOURCE_SAMPLES = 128
 MODELS = {"vit": MODEL, "resnet": "resnet18.a1_in1k"}
 # On the ViT, `norm` is the source model, and RoTTA has no statistics to move.
-RESNET_METHODS = ["source", "norm", "tent", "rotta"]
+RESNET_METHODS = ["source", "norm", "rotta"]
 
 Batches = list[tuple[Tensor, Tensor]]
 
@@ -139,7 +139,7 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(1)
 
-    methods = args.methods or [*tte.list_methods(), "deyo+come"]
+    methods = args.methods or tte.list_methods()
     args.results.touch()
     runs = list(planned_runs(["source", *(name for name in methods if name != "source")]))
     for run in runs:
