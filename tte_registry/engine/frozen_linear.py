@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_input
 
 # Below this many multiplications, calling another library costs more than it saves.
 SMALLEST_PRODUCT = 2**21
@@ -74,7 +75,7 @@ class Pointwise:
 
     def backward(self, gradient: Tensor) -> Tensor:
         shape = (1, self.layer.in_channels, *gradient.shape[2:])
-        return nn.grad.conv2d_input(shape, self.layer.weight, gradient)
+        return conv2d_input(shape, self.layer.weight, gradient)
 
 
 class Int8:
