@@ -111,12 +111,15 @@ def test_the_callers_mode_changes_nothing(method, mode):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_small_updates_accumulate_in_a_low_precision_model(dtype):
-    adapter = tte.adapt(mlp().to(dtype), "tent", ensemble=False, lr=1e-5)
-    run(adapter, randn(5, 16, 8).to(dtype))
-    scales = adapter.state_dict()["weights"][:16]
+    def adapted_scales(dtype):
+        adapter = tte.adapt(mlp().to(dtype), "tent", ensemble=False, lr=1e-5)
+        run(adapter, randn(5, 16, 8).to(dtype))
+        return adapter.state_dict()["weights"][:16]
+
+    scales, exact = adapted_scales(dtype), adapted_scales(torch.float32)
     assert scales.dtype == torch.float32
-    assert (scales != 1).all()
-    assert (scales.to(dtype) == 1).all()
+    assert (scales.to(dtype) == 1).all(), "the model's own precision would have lost them"
+    assert (scales - exact).norm() < 0.05 * (exact - 1).norm()
 
 
 @pytest.mark.parametrize(("classes", "margin"), [(10, 0.9210), (200, 2.1193)])

@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 import pytest
-import timm
 import torch
 import torchvision
 import transformers as hf
@@ -57,7 +56,6 @@ def no_downloads(monkeypatch):
         segmenter.__name__,
         lambda weights: segmenter(weights_backbone=None),
     )
-    monkeypatch.setattr(timm, "create_model", lambda name, pretrained: golden_model("gn"))
     for name, value in {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": "0",
@@ -82,7 +80,7 @@ def test_an_example_adapts(code, no_downloads, tmp_path, monkeypatch):
     names = {
         "photos": [Image.effect_noise((40, 30), 64).convert("RGB")] * 2,
         "images": randn(2, 3, 32, 32),
-        "model": golden_model("vit"),
+        "model": golden_model("gn"),
         "stream": golden_images()[:2],
     }
     exec(code, names)
