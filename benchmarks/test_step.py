@@ -140,7 +140,7 @@ def test_step(compare, model, batch_size, method):
     rows = compare(
         f"{model}, batch {batch_size}, {method}",
         {name: partial(contender.round, images) for name, (contender, _) in contenders.items()},
-        rounds=9 if ON_GPU else 3,
+        rounds=9 if ON_GPU or batch_size == 1 else 3,
         steps=len(thresholds(batch_size)),
     )
     for name, (contender, peak) in contenders.items():

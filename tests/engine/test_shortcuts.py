@@ -1,5 +1,7 @@
 """Work that is skipped or done another way leaves the result as it was."""
 
+import shutil
+
 import pytest
 import timm
 import torch
@@ -214,3 +216,15 @@ def test_compiled_passes_equal_eager_ones(name, device, monkeypatch):
     images = golden_images()[:4].to(device)
     torch.testing.assert_close(run(compiled, images), run(eager, images), atol=1e-4, rtol=0)
     assert len(graphs) == 2, "one for the adapter's pass, one for the ensemble's, and no more"
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_inductor_compiles_the_frozen_products(precision):
+    torch.manual_seed(0)
+    layers = [nn.GroupNorm(1, 3), nn.Conv2d(3, 4, 1, bias=False), nn.Flatten(), nn.Linear(1024, 8)]
+    model, images = nn.Sequential(*layers, nn.Linear(8, 5)), golden_images()[:2, :1]
+    settings = {"ensemble": False, "lr": 0.1, "precision": precision}
+    compiled, eager = (tte.adapt(model, "tent", compile=c, **settings) for c in (True, False))
+    torch.testing.assert_close(run(compiled, images), run(eager, images), atol=1e-4, rtol=0)
+    assert_same_state(compiled, eager, atol=1e-4)

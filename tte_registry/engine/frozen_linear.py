@@ -51,10 +51,27 @@ class _OneDNNProduct:
         self.weight, self.bias = weight, bias
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        return onednn_linear(x, self.weight, self.bias)
 
     def backward(self, gradient: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(gradient, self.weight.t(), None, "none", [], "")
+        return onednn_linear(gradient, self.weight.t(), None)
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if torch.compiler.is_compiling():
+        return _opaque_onednn_linear(x, weight, bias)
+    return _onednn_linear(x, weight, bias)
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+# Inductor takes oneDNN's operator only with constant weights, so it gets one that it cannot open.
+_opaque_onednn_linear = torch.library.custom_op(
+    "tte_registry::onednn_linear", _onednn_linear, mutates_args=()
+)
+_opaque_onednn_linear.register_fake(lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)))
 
 
 class Pointwise:
@@ -70,7 +87,7 @@ class Pointwise:
         return F.conv2d(x, self.layer.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        product = _OneDNNProduct(x.flatten(2)[0].t(), None).forward(self.layer.weight.flatten(1))
+        product = onednn_linear(self.layer.weight.flatten(1), x.flatten(2)[0].t(), None)
         return torch.ops.aten._unsafe_view(product, (1, -1, *x.shape[2:]))
 
     def backward(self, gradient: Tensor) -> Tensor:
