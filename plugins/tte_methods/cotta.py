@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Literal
 
 import torch
@@ -53,9 +54,8 @@ class CoTTA(tte.Method):
     def tte_predict(self, step: tte.Step) -> Tensor:
         """The teacher's logits; where the source model is unsure, their mean over many views."""
         if self.confidence_threshold > 0 and self._source_is_unsure(step):
-            transform = self.transform or augment.cotta_view
-            views = (augment.view(step, transform, step.inputs) for _ in range(self.views))
-            passes = (step.forward(view, weights=self.teacher.weights) for view in views)
+            draw = partial(augment.view, step, step.inputs, self.transform, augment.cotta_view)
+            passes = (step.forward(draw(), weights=self.teacher.weights) for _ in range(self.views))
             target = torch.stack([seen.logits for seen in passes]).mean(0)
         else:
             target = step.forward(weights=self.teacher.weights).logits

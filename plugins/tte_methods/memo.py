@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -45,9 +46,10 @@ class MEMO(tte.Method):
 
     @tte.hookimpl
     def tte_step(self, step: tte.Step, weights: Tensor) -> Tensor:
-        transform, logits = self.transform or augment.memo_view, []
+        logits = []
         for image in step.inputs.split(1):
-            views = torch.cat([augment.view(step, transform, image) for _ in range(self.views)])
+            draw = partial(augment.view, step, image, self.transform, augment.memo_view)
+            views = torch.cat([draw() for _ in range(self.views)])
             with torch.enable_grad():
                 seen = step.forward(views, grad=True, new_rows=True)
                 log_marginal = seen.log_probs.logsumexp(0) - math.log(self.views)

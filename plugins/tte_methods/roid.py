@@ -69,7 +69,7 @@ class ROID(tte.Method):
     def tte_loss_consistency(self, step: tte.Step) -> Tensor | None:
         if not self.consistency:
             return None
-        images = augment.view(step, self.transform or augment.roid_view, step.inputs)
+        images = augment.view(step, step.inputs, self.transform, augment.roid_view)
         return symmetric_cross_entropy(step.forward(images, grad=True).logits, step.logits)
 
     @tte.hookimpl

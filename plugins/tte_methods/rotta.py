@@ -64,7 +64,7 @@ class RoTTA(tte.Method):
 
     def _learn_from_bank(self, step: tte.Step) -> None:
         images, timeliness = self.bank.contents()
-        views = augment.view(step, self.transform or augment.cotta_view, images)
+        views = augment.view(step, images, self.transform, augment.cotta_view)
         with self.norm.training_as("teacher"):
             target = step.forward(images, weights=self.teacher.weights, new_rows=True).logits
         with self.norm.training_as("student"), torch.enable_grad():

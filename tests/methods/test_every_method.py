@@ -15,7 +15,7 @@ from tte_methods.come import COME
 from tte_methods.deyo import DeYO
 
 NAMES = list(tte_methods.tte_register_methods())
-EAGER = {"cotta", "roid", "cmf", "rotta", "memo", "foa"}
+EAGER = {"cotta", "rotta", "memo", "foa"}
 # Cheap, and loose enough that a random model has something to learn from.
 OPTIONS = {
     "views": 2,
@@ -71,16 +71,16 @@ def test_any_batch_gives_usable_logits_and_touches_nothing_outside(name, classes
     assert adapter.stats.overflows == 0
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("name", [*NAMES, "deyo+come", "eata+sar+t3a"])
-def test_a_fixed_step_needs_no_host_and_equals_the_compacted_one(name):
-    options = {"consistency": False} if name in ("roid", "cmf") else {}
-    batches = images(3, 6)
+def test_a_fixed_step_needs_no_host_and_equals_the_compacted_one(name, dtype):
+    batches = images(3, 6).to(dtype)
     batches[1, 2] = torch.nan
     masked, compacted = (
-        adapter_for(name, vit(7), execution=execution, lr=0.01, **options)
+        adapter_for(name, vit(7).to(dtype), execution=execution, lr=0.01)
         for execution in ("masked", "compacted")
     )
-    if name in EAGER and not options:
+    if name in EAGER:
         assert masked.capture_refusal(batches[0])
         return
 
@@ -88,7 +88,9 @@ def test_a_fixed_step_needs_no_host_and_equals_the_compacted_one(name):
     torch.testing.assert_close(
         run(masked, batches), run(compacted, batches), atol=1e-5, rtol=1e-5, equal_nan=True
     )
-    assert_same_state(masked, compacted, atol=1e-5)
+    # On this sharp model, float32 alone moves ROID's two-pass gradient by 1e-4 of its size.
+    rounded = ("optimizer.",) if name in ("roid", "cmf") and dtype == torch.float32 else ()
+    assert_same_state(masked, compacted, atol=1e-5, without=rounded)
 
 
 class Banned(nn.Module):

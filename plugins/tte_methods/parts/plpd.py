@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tte_registry as tte
-from tte_methods.parts.augment import Transform, view
+from tte_methods.parts.augment import Transform, transformed
 
 GRID = 4
 
@@ -14,7 +14,7 @@ def plpd(step: tte.Step, transform: Transform | None = None) -> Tensor:
     if transform is None:
         destroyed = shuffle_patches(step.images, step.rand(GRID * GRID).argsort(1))
     else:
-        destroyed = view(step, transform, step.inputs)
+        destroyed = transformed(step, step.inputs, transform)
     top, predicted = step.probs.max(1, keepdim=True)
     return (top - step.forward(destroyed).probs.gather(1, predicted)).squeeze(1)
 
