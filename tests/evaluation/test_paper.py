@@ -121,3 +121,10 @@ def test_the_figure_and_the_tables_agree(tmp_path):
         "Last (Snow > Fog)",
         "Last (Fog > Snow)",
     ]
+
+
+def test_the_barriers_method_keeps_its_options_to_itself(tmp_path):
+    data = write_corrupted(tmp_path, ["snow", "fog", "frost"])
+    chosen = settings(data, method="deyo", options={"plpd_threshold": 0.3})
+    analysis = Analysis(Experiment(chosen, ON_CPU), ["snow", "fog"], steps=1)
+    assert (len(analysis.table7().rows), len(analysis.barriers())) == (4, 2)

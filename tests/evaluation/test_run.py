@@ -215,3 +215,12 @@ def test_source_images_reach_only_the_methods_that_take_them(corrupted, tmp_path
         evaluate(corrupted, tmp_path, method="eata", limit=8)
     for method in ("eata", "tent"):
         assert evaluate(corrupted, tmp_path, method=method, limit=8, source=source)["samples"] == 16
+
+
+def test_ensemble_options_reach_only_the_methods_that_take_tte(corrupted, tmp_path):
+    shared = {"limit": 8, "ensemble_options": {"ramp_samples": 100}}
+    source, tent = (evaluate(corrupted, tmp_path, method=m, **shared) for m in ("source", "tent"))
+    assert source["adapter"]["ensemble"] is None
+    assert tent["adapter"]["ensemble"]["ramp_samples"] == 100
+    with pytest.raises(tte.TTEError, match="TTE cannot join source"):
+        evaluate(corrupted, tmp_path, method="source", ensemble="on", **shared)

@@ -7,7 +7,7 @@ import platform
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, fields, replace
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,10 @@ class Experiment:
     def __init__(self, settings: Settings, resources: Resources) -> None:
         self.settings = settings
         # The quick checks come before the model, which may have to be downloaded.
-        self._adapt_options = _adapt_options(settings)
+        self._known_options = tte.method_options(settings.method)
+        for name in settings.options:
+            require_choice(f"{settings.method} option", name, self._known_options)
+        self._ensemble = _ensemble(settings)
         self.open_dataset = cache(Dataset)  # Each folder is listed once.
         self.dataset = self.open_dataset(settings.data)
         segments = _segments(settings, self.dataset)
@@ -68,14 +71,34 @@ class Experiment:
         if self.clean:
             len(self.clean)  # fails now rather than after the first domain
 
-    def adapter(self, method: tte.Method | None = None, **overrides: Any) -> tte.Adapter:
-        options = dict(self._adapt_options)
-        if len(self.columns) < self.classes.count:
-            options["classes"] = self.columns
-        source = self._side_stream(self.settings.source)
-        if source and not method and "source" in tte.method_options(self.settings.method):
+    def adapter(self) -> tte.Adapter:
+        """A new adapter with the settings' method, options and ensemble."""
+        settings = self.settings
+        options: dict[str, Any] = dict(settings.options)
+        if "source" in self._known_options and (source := self._side_stream(settings.source)):
             options["source"] = _Inputs(self.loader, source)
-        return tte.adapt(self.model, method or self.settings.method, **options | overrides)
+        adapt = partial(self.adapt, settings.method, **options)
+        if settings.ensemble == "auto":
+            # `adapt` refuses an Ensemble that the method cannot take, so let it decide first.
+            adapter = adapt(ensemble=None)
+            if not (settings.ensemble_options and adapter.settings["ensemble"]):
+                return adapter
+        return adapt(ensemble=self._ensemble)
+
+    def adapt(self, method: str | tte.Method, **options: Any) -> tte.Adapter:
+        """`tte.adapt` on this model, with the settings that hold for any method."""
+        settings = self.settings
+        shared: dict[str, Any] = {
+            "lr": settings.lr,
+            "seed": settings.seed,
+            "precision": settings.precision,
+            "backend": settings.backend,
+            "norm_stats": settings.norm_stats,
+            "episodic": settings.protocol.episodic,
+            "compile": settings.compile,
+            "classes": self.columns if len(self.columns) < self.classes.count else None,
+        }
+        return tte.adapt(self.model, method, **shared | options)
 
     def provenance(self) -> dict[str, Any]:
         """What a reader needs in order to know why a figure differs from theirs."""
@@ -183,31 +206,12 @@ def _segments(settings: Settings, dataset: Dataset) -> list[Segment]:
     return plan_segments(dataset, settings.protocol, settings.corruptions, settings.severity)
 
 
-def _adapt_options(settings: Settings) -> dict[str, Any]:
-    known = tte.method_options(settings.method)
-    for name in settings.options:
-        require_choice(f"{settings.method} option", name, known)
-    return {
-        "ensemble": _ensemble(settings),
-        "lr": settings.lr,
-        "seed": settings.seed,
-        "precision": settings.precision,
-        "backend": settings.backend,
-        "norm_stats": settings.norm_stats,
-        "episodic": settings.protocol.episodic,
-        "compile": settings.compile,
-        **settings.options,
-    }
-
-
-def _ensemble(settings: Settings) -> tte.Ensemble | bool | None:
+def _ensemble(settings: Settings) -> tte.Ensemble | bool:
     options: dict[str, Any] = settings.ensemble_options
     for name in options:
         require_choice("ensemble option", name, [known.name for known in fields(tte.Ensemble)])
     if settings.ensemble == "off":
         return False
-    if settings.ensemble == "auto" and not options:
-        return None
     return replace(
         tte.Ensemble.paper() if settings.ensemble == "paper" else tte.Ensemble(), **options
     )

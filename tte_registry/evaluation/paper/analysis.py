@@ -99,7 +99,7 @@ class Analysis:
         states = {}
         for turn in range(len(self.targets)):
             order = self.targets[-turn:] + self.targets[:-turn]
-            adapter = self._experiment.adapter(ReliableTent(), ensemble=False)
+            adapter = self._reliable_tent()
             visited = [self._adapt(adapter, name) for name in order]
             route = " > ".join(map(short_name, order))
             states[f"Last ({route})"] = visited[-1]
@@ -121,10 +121,10 @@ class Analysis:
 
     @cached_property
     def _single(self) -> dict[str, State]:
-        return {
-            name: self._adapt(self._experiment.adapter(ReliableTent(), ensemble=False), name)
-            for name in self.targets
-        }
+        return {name: self._adapt(self._reliable_tent(), name) for name in self.targets}
+
+    def _reliable_tent(self) -> tte.Adapter:
+        return self._experiment.adapt(ReliableTent(), ensemble=False)
 
     def _adapt(self, adapter: tte.Adapter, name: str) -> State:
         self._on_step(f"adapting to {name}")
