@@ -112,6 +112,7 @@ def test_the_demo_shows_tent_collapse_and_tte_hold(cli, tmp_path):
         ("data --option entropy_margin=wide", "entropy_margin.*'wide'"),
         ("data --option entropy_margin", "expected NAME=VALUE"),
         ("data --ensemble-option tau=1", "unknown ensemble option 'tau'.*temperature"),
+        ("data --ensemble-option watch=off", "watch.*'off'.*True, False"),
         ("data --ensemble maybe", "ensemble cannot be 'maybe'.*'paper'"),
         ("data --stream wild", "stream cannot be 'wild'.*label-shift"),
         ("data --precision fp8", "unknown precision 'fp8'.*bf16"),

@@ -6,7 +6,7 @@ import os
 import platform
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -208,8 +208,11 @@ def _segments(settings: Settings, dataset: Dataset) -> list[Segment]:
 
 def _ensemble(settings: Settings) -> tte.Ensemble | bool:
     options: dict[str, Any] = settings.ensemble_options
-    for name in options:
-        require_choice("ensemble option", name, [known.name for known in fields(tte.Ensemble)])
+    defaults = asdict(tte.Ensemble())
+    for name, value in options.items():
+        require_choice("ensemble option", name, defaults)
+        if isinstance(defaults[name], bool):  # or the text "off" would count as true
+            require_choice(name, value, (True, False))
     if settings.ensemble == "off":
         return False
     return replace(
