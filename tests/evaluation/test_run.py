@@ -99,6 +99,21 @@ def test_clean_accuracy_is_measured_without_learning(corrupted, tmp_path):
     assert column(tmp_path / "with", "confidence") == column(tmp_path / "without", "confidence")
 
 
+def test_clean_accuracy_is_over_the_classes_that_compete(tmp_path):
+    data = write_folder(tmp_path / "imagenet-r", WNIDS[:2])
+    clean = write_folder(tmp_path / "val", WNIDS)
+    result = evaluate(data, tmp_path, model=IMAGENET_MODEL, method="source", clean=clean)
+    assert result["domains"]["imagenet-r"]["clean_top1"] == 100
+
+
+def test_a_clean_folder_that_cannot_be_scored_is_named_at_the_start(corrupted, tmp_path):
+    clean = write_folder(tmp_path / "clean")
+    with pytest.raises(tte.TTEError, match=r"nothing to score in .*clean.0"):
+        Experiment(settings(corrupted, clean=clean / "0"), Resources("cpu"))
+    with pytest.raises(tte.TTEError, match=r"13 samples of .*clean, which has 12"):
+        Experiment(settings(corrupted, clean=clean, limit=13), Resources("cpu"))
+
+
 def test_a_messy_folder_gives_the_same_result_as_a_tidy_one(tmp_path):
     tidy = write_folder(tmp_path / "tidy", ["a", "b", "c"], tint=90)
     (tmp_path / "tidy.txt").write_text("a\nb\nc")

@@ -68,8 +68,11 @@ class Experiment:
         #: The model's classes that compete, in the order of the adapter's logits.
         self.columns = self._columns(segments)
         self.clean = self._side_stream(settings.clean, self.classes, settings.limit)
-        if self.clean:
-            len(self.clean)  # fails now rather than after the first domain
+        if self.clean and set(self.columns).isdisjoint(self.clean.samples(0).label.tolist()):
+            raise TTEError(
+                f"nothing to score in {settings.clean}: clean images need to be in the folders "
+                "of classes that compete"
+            )
 
     def adapter(self) -> tte.Adapter:
         """A new adapter with the settings' method, options and ensemble."""
@@ -151,8 +154,9 @@ class Experiment:
     ) -> Stream | None:
         if folder is None:
             return None
-        segments = plan_segments(self.open_dataset(folder), Protocol(schedule="mixed"))
-        return Stream(segments, Protocol(), classes, self.settings.seed, limit)
+        [pooled] = plan_segments(self.open_dataset(folder), Protocol(schedule="mixed"))
+        segment = Segment(str(folder), pooled.domains)
+        return Stream([segment], Protocol(), classes, self.settings.seed, limit)
 
 
 @dataclass(frozen=True)

@@ -144,10 +144,12 @@ class _Run:
                 self.tally.skipped_files[prefix + file] = reason
 
     def _clean_top1(self, clean: Stream) -> float | None:
-        score = Score()
+        score, competing = Score(), set(self.experiment.columns)
         for chunk in self.experiment.loader.chunks(clean):
             self._note_skipped(chunk, prefix=f"{self.experiment.settings.clean}/")
-            score.add(_score(self._classify(self.adapter.predict, chunk)[0], chunk.labels))
+            predicted, _ = self._classify(self.adapter.predict, chunk)
+            labels = [label if label in competing else UNLABELLED for label in chunk.labels]
+            score.add(_score(predicted, labels))
         return score.top1
 
     def _close_window(self, domain: str) -> None:
