@@ -93,6 +93,13 @@ def test_imagenet_c_layout(tmp_path):
         Dataset(tmp_path / "fog")
 
 
+def test_a_held_out_corruptions_severities_are_not_classes_either(tmp_path):
+    dataset = Dataset(write_corrupted(tmp_path, ["speckle_noise"], count=1))
+    assert (dataset.layout, dataset.select(())) == ("imagenet-c", ["speckle_noise"])
+    with pytest.raises(TTEError, match="holds severities, not classes"):
+        Dataset(tmp_path / "speckle_noise")
+
+
 def test_cifar_c_layout(tmp_path):
     np.save(tmp_path / "labels.npy", np.tile(np.array([7, 0, 3], dtype=np.uint8), 5))
     rows = np.arange(15, dtype=np.uint8).reshape(15, 1, 1, 1)

@@ -7,7 +7,7 @@ from typing import Any
 
 from tte_registry.data.domains import ArrayDomain, Domain, FolderDomain
 from tte_registry.data.files import read_text, require_folder
-from tte_registry.data.protocols import CORRUPTIONS, SEVERITIES
+from tte_registry.data.protocols import ALL_CORRUPTIONS, CORRUPTIONS, SEVERITIES
 from tte_registry.errors import TTEError
 
 #: Marks a tree that `corrupt` wrote, so that no result mistakes it for ImageNet-C.
@@ -20,7 +20,7 @@ class Dataset:
     def __init__(self, root: Path) -> None:
         self.root = require_folder(root)
         self._domains: dict[tuple[str, int], Domain] = {}
-        if root.name in CORRUPTIONS and _severities(root):  # They would pass for classes 1 to 5.
+        if root.name in ALL_CORRUPTIONS and _severities(root):  # They would pass for classes.
             raise TTEError(
                 f"{root} holds severities, not classes: give {root.parent} with "
                 f"--corruptions {root.name}, or one severity's folder"
@@ -31,7 +31,7 @@ class Dataset:
         else:
             names = {path.name for path in root.glob("[!.]*") if _severities(path)}
             # A class can have numbered subfolders too, so ask for a corruption's name.
-            self.layout = "imagenet-c" if names.intersection(CORRUPTIONS) else "folder"
+            self.layout = "imagenet-c" if names.intersection(ALL_CORRUPTIONS) else "folder"
         #: The corruptions present; for a plain folder, its own name.
         self.names = [root.resolve().name] if self.layout == "folder" else sorted(names)
 

@@ -11,6 +11,9 @@ CORRUPTIONS = (
     *("contrast", "elastic_transform", "pixelate", "jpeg_compression"),
 )
 
+#: With the four that it holds out for validation.
+ALL_CORRUPTIONS = (*CORRUPTIONS, "speckle_noise", "gaussian_blur", "spatter", "saturate")
+
 SEVERITIES = (1, 2, 3, 4, 5)
 GRADUAL_SEVERITIES = (1, 2, 3, 4, 5, 4, 3, 2, 1)
 
