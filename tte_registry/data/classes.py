@@ -49,6 +49,9 @@ class Classes:
             raise TTEError(f"folder {folder!r} is ambiguous: classes {labels} all have that name")
         if labels:
             return labels[0]
+        # Where the names are numbers, such as 1 to 102, a number is a name and no index.
+        if folder.isdecimal() and self._names and all(map(str.isdecimal, self._labels)):
+            raise TTEError(f"folder {folder!r} is not among the numbers that name the classes")
         if folder.isdecimal() and int(folder) < self.count:
             return int(folder)
         known = f"by name ({self._names[0]!r}, ...) or " if self._names else ""
@@ -68,4 +71,5 @@ def is_imagenet_subset(root: Path, folders: Collection[str]) -> bool:
 
 def _canonical(name: str) -> str:
     # macOS stores the accents in a folder's name as separate characters.
-    return unicodedata.normalize("NFC", name).strip()
+    name = unicodedata.normalize("NFC", name).strip()
+    return (name.lstrip("0") or "0") if name.isdecimal() else name
