@@ -1,4 +1,4 @@
-"""Models that stop a sweep at a known point, so that a test can kill it there."""
+"""Models that go wrong, or stop a sweep at a known point so that a test can kill it there."""
 
 import os
 import time
@@ -28,3 +28,9 @@ def stalling_model():
 
 def crashing_model():
     os._exit(9)
+
+
+def overflowing_model():
+    model = colour_model()
+    model[3].weight.data.fill_(float("inf"))
+    return model

@@ -152,6 +152,13 @@ def test_a_corrupt_image_is_named_skipped_and_counted(tmp_path, caplog):
     assert "skipped 1/bad" in caplog.text
 
 
+def test_nan_logits_are_no_prediction_of_the_first_class(corrupted, tmp_path):
+    model = "tests.evaluation.faulty:overflowing_model"
+    result = evaluate(corrupted, tmp_path, model=model, method="source")
+    assert (result["top1"], result["labelled"]) == (0, 144)
+    assert set(column(tmp_path, "prediction") + column(tmp_path, "confidence")) == {""}
+
+
 def test_unlabelled_images_get_predictions_alone(tmp_path):
     data = write_folder(tmp_path / "data", ["monday", "tuesday"])
     for folder, options in [(data / "tuesday", {}), (data, {"unlabelled": True})]:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch
 from filelock import FileLock
@@ -31,7 +31,6 @@ logger = logging.getLogger(__name__)
 
 _TIMELINE_POINTS = 200
 _EVENTS = ("invalid_samples", "selected_samples", "skips", "overflows", "resets", "rollbacks")
-_COLUMNS = ("file", "domain", "label", "prediction", "predicted_class", "confidence")
 
 #: Called after every few batches, with the tally and the stream's length.
 OnProgress = Callable[[Tally, int], None]
@@ -68,6 +67,14 @@ def run(
     return result
 
 
+class _Answer(NamedTuple):
+    """Empty for NaN logits, whose largest would otherwise be that of the first class."""
+
+    prediction: int | None = None
+    predicted_class: str | None = None
+    confidence: float | None = None
+
+
 class _Run:
     def __init__(
         self, experiment: Experiment, adapter: tte.Adapter, tally: Tally, predictions: IO[str]
@@ -78,7 +85,7 @@ class _Run:
         self.predictions = predictions
         self.stats = adapter.stats
         if not predictions.tell():
-            write_csv_rows(predictions, [_COLUMNS])
+            write_csv_rows(predictions, [("file", "domain", "label", *_Answer._fields)])
 
     def steps(self) -> Iterator[None]:
         """Advance through the stream, pausing wherever a checkpoint may be taken."""
@@ -106,18 +113,15 @@ class _Run:
         tally = self.tally
         self._note_skipped(chunk)
         tally.skipped_samples += len(chunk.skipped)
-        predicted, confidences = self._classify(self.adapter, chunk)
-        names = self.experiment.classes
+        answers = self._classify(self.adapter, chunk)
         write_csv_rows(
             self.predictions,
             (
-                (file, domain, "" if label == UNLABELLED else label, guess, names.name(guess), p)
-                for file, label, guess, p in zip(
-                    chunk.files, chunk.labels, predicted, confidences, strict=True
-                )
+                (file, domain, None if label == UNLABELLED else label, *answer)
+                for file, label, answer in zip(chunk.files, chunk.labels, answers, strict=True)
             ),
         )
-        score = _score(predicted, chunk.labels)
+        score = _score(answers, chunk.labels)
         for running in (tally.total, tally.window, tally.domains.setdefault(domain, Score())):
             running.add(score)
 
@@ -127,15 +131,17 @@ class _Run:
             tally.events[event] = tally.events.get(event, 0) + change
         tally.window_selected += self.stats.selected_samples - before.selected_samples
 
-    def _classify(
-        self, model: Callable[[Tensor], Tensor], chunk: Chunk
-    ) -> tuple[list[int], list[float]]:
+    def _classify(self, model: Callable[[Tensor], Tensor], chunk: Chunk) -> list[_Answer]:
         if not chunk.files:
-            return [], []
+            return []
         logits = torch.cat([model(inputs) for inputs in self.experiment.loader.batches(chunk)])
         confidences, columns = logits.softmax(1).max(1)
-        predicted = [self.experiment.columns[column] for column in columns.tolist()]
-        return predicted, [round(confidence, 4) for confidence in confidences.tolist()]
+        answers = []
+        for column, confidence in zip(columns.tolist(), confidences.tolist(), strict=True):
+            label = self.experiment.columns[column]
+            answer = _Answer(label, self.experiment.classes.name(label), round(confidence, 4))
+            answers.append(_Answer() if math.isnan(confidence) else answer)
+        return answers
 
     def _note_skipped(self, chunk: Chunk, prefix: str = "") -> None:
         for file, reason in chunk.skipped:
@@ -147,9 +153,9 @@ class _Run:
         score, competing = Score(), set(self.experiment.columns)
         for chunk in self.experiment.loader.chunks(clean):
             self._note_skipped(chunk, prefix=f"{self.experiment.settings.clean}/")
-            predicted, _ = self._classify(self.adapter.predict, chunk)
+            answers = self._classify(self.adapter.predict, chunk)
             labels = [label if label in competing else UNLABELLED for label in chunk.labels]
-            score.add(_score(predicted, labels))
+            score.add(_score(answers, labels))
         return score.top1
 
     def _close_window(self, domain: str) -> None:
@@ -193,8 +199,8 @@ class _Run:
         }
 
 
-def _score(predicted: list[int], labels: list[int]) -> Score:
-    correct = sum(guess == label for guess, label in zip(predicted, labels, strict=True))
+def _score(answers: list[_Answer], labels: list[int]) -> Score:
+    correct = sum(a.prediction == label for a, label in zip(answers, labels, strict=True))
     return Score(len(labels), len(labels) - labels.count(UNLABELLED), correct)
 
 
