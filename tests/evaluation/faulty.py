@@ -4,6 +4,8 @@ import os
 import time
 from pathlib import Path
 
+from torch import nn
+
 from tests.data.trees import colour_model
 
 
@@ -34,3 +36,24 @@ def overflowing_model():
     model = colour_model()
     model[3].weight.data.fill_(float("inf"))
     return model
+
+
+def segmenter():
+    return nn.Sequential(nn.Conv2d(3, 3, 8, stride=8), nn.GroupNorm(1, 3))
+
+
+def _refusing(error):
+    def refuse(module, inputs):
+        raise error
+
+    model = colour_model()
+    model.register_forward_pre_hook(refuse)
+    return model
+
+
+def asserts_its_size():
+    return _refusing(AssertionError())
+
+
+def checks_its_size():
+    return _refusing(ValueError("expected 8 by 8"))

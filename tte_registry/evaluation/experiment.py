@@ -29,6 +29,7 @@ from tte_registry.evaluation.models import (
     preprocessing_for,
 )
 from tte_registry.evaluation.settings import Resources, Settings
+from tte_registry.registry import describe
 
 
 class Experiment:
@@ -126,12 +127,20 @@ class Experiment:
         size = self.loader.preprocessing.input_size
         probe = tte.adapt(self.model, "source")
         try:
-            count = probe.predict(torch.zeros(1, *size, device=self.device)).shape[1]
-        except (RuntimeError, AssertionError) as error:
+            logits = probe.predict(torch.zeros(1, *size, device=self.device))
+        except TTEError:
+            raise
+        except (RuntimeError, AssertionError, ValueError) as error:
             raise TTEError(
                 f"the model cannot take images of shape {size} (see --image-size, and --mean "
-                f"for grey): {str(error).splitlines()[0]}"
+                f"for grey): {describe(error)}"
             ) from error
+        if logits.ndim != 2:
+            raise TTEError(
+                f"a run scores one class for each image, but for one image the model gives "
+                f"logits of shape {tuple(logits.shape)}"
+            )
+        count = logits.shape[1]
         if self.settings.classes:
             return Classes.from_file(self.settings.classes, count)
         names = getattr(self.model, "pretrained_cfg", {}).get("label_names")
