@@ -106,3 +106,15 @@ def test_a_failed_run_does_not_stop_the_rest(tmp_path):
     assert len(collect(tmp_path / "out").missing) == 3
     assert json.loads((tmp_path / "out/sweep.json").read_text())["format"] == 1
     assert any("Traceback" in log.read_text() for log in tmp_path.glob("out/runs/*/error.txt"))
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"), [("def make(:", "SyntaxError"), ("raise SystemExit(2)", "SystemExit: 2")]
+)
+def test_nor_does_a_factory_that_cannot_be_imported(tmp_path, monkeypatch, code, cause):
+    (tmp_path / "broken_factory.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    data = write_folder(tmp_path / "data")
+    jobs = [Job(settings(data, model="broken_factory:make")), Job(settings(data))]
+    broken, sound = outcomes(jobs, tmp_path / "out")
+    assert (cause in broken, sound) == (True, "finished")

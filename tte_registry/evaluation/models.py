@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from tte_registry.data.images import Preprocessing
 from tte_registry.errors import TTEError, require_choice
 from tte_registry.evaluation.settings import Settings
+from tte_registry.registry import describe
 
 _FACTORY = re.compile(r"([\w.]+):(\w+)")
 _TIMM_SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
@@ -83,8 +84,8 @@ def _import_factory(name: str) -> tuple[str, Any]:
     try:
         module = importlib.import_module(module_name)
         return module.__file__ or "", getattr(module, attribute)
-    except (ImportError, AttributeError) as error:
-        raise TTEError(f"cannot load the model factory {name}: {error}") from error
+    except (Exception, SystemExit) as error:  # A script may parse arguments as it is imported.
+        raise TTEError(f"cannot load the model factory {name}: {describe(error)}") from error
 
 
 def _call_factory(name: str) -> nn.Module:
