@@ -39,6 +39,14 @@ def test_a_file_gives_every_combination(tmp_path, encoding, newline):
     assert jobs[-1] == Job(last, "SAR")
 
 
+def test_a_models_path_starts_at_the_file(tmp_path):
+    (tmp_path / "sweep.toml").write_text('data = "x"\nmodels = ["a/m.safetensors", "local-dir:b"]')
+    assert [job.settings.model for job in read_sweep(tmp_path / "sweep.toml")] == [
+        str(tmp_path / "a/m.safetensors"),
+        f"local-dir:{tmp_path / 'b'}",
+    ]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

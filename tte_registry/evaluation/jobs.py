@@ -60,11 +60,18 @@ def _axis(name: str, entries: object) -> list[dict[str, Any]]:
 
 def _beside(file: Path, values: dict[str, Any]) -> dict[str, Any]:
     """A relative path starts at the sweep file, and either kind of slash will do."""
-    checkpoint = ["model"] if str(values.get("model")).endswith(".safetensors") else []
-    for name in [*_PATHS, *checkpoint]:
+
+    def located(written: str) -> str:
+        return str(file.parent.resolve() / Path(written.replace("\\", "/")).expanduser())
+
+    for name in _PATHS:
         if isinstance(values.get(name), str):
-            written = Path(values[name].replace("\\", "/")).expanduser()
-            values[name] = str(file.parent.resolve() / written)
+            values[name] = located(values[name])
+    model = str(values.get("model"))
+    if model.endswith(".safetensors"):
+        values["model"] = located(model)
+    elif model.startswith("local-dir:"):
+        values["model"] = "local-dir:" + located(model.removeprefix("local-dir:"))
     return values
 
 
