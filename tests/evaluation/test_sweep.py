@@ -51,7 +51,9 @@ def test_a_models_path_starts_at_the_file(tmp_path):
     ("text", "message"),
     [
         ('data = "C:\\Users\\me"', "Windows path in 'single quotes'"),
+        ('data = "data\\test"', "Windows path in 'single quotes'"),
         ('data = "x"', "'model' is required"),
+        ('data = "x"\nmodel = "m"\ncorruptions = "fog"', "cannot be 'fog': give a list"),
         ('data = "x"\nmodel = "m"\nbatchsize = 2', "unknown setting 'batchsize'.*batch_size"),
         ('data = "x"\nmodel = "m"\nlr = "fast"', "lr cannot be 'fast'"),
         ('data = "x"\nmodel = "m"\nseeds = 3', "seeds must be a list"),

@@ -14,6 +14,7 @@ from tte_registry.evaluation.settings import Settings, merge
 #: Each list of a sweep file, and the setting that a plain value in it stands for.
 _AXES = {"models": "model", "streams": "stream", "methods": "method", "seeds": "seed"}
 _PATHS = ("data", "classes", "weights", "clean", "source")
+_WINDOWS_HINT = "write a Windows path in 'single quotes', or with /"
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def read_sweep(path: Path, overrides: Mapping[str, Any] | None = None) -> list[J
     try:
         shared = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        hint = "; write a Windows path in 'single quotes', or with /" if "\\" in text else ""
+        hint = f"; {_WINDOWS_HINT}" if "\\" in text else ""
         raise TTEError(f"{path} is not valid TOML: {error}{hint}") from error
     try:
         if (version := shared.pop("format", 1)) != 1:
@@ -62,6 +63,8 @@ def _beside(file: Path, values: dict[str, Any]) -> dict[str, Any]:
     """A relative path starts at the sweep file, and either kind of slash will do."""
 
     def located(written: str) -> str:
+        if not set(written).isdisjoint("\b\t\n\f\r"):  # "data\test" is valid TOML, with a tab.
+            raise TTEError(f"the path {written!r} holds a control character: {_WINDOWS_HINT}")
         return str(file.parent.resolve() / Path(written.replace("\\", "/")).expanduser())
 
     for name in _PATHS:

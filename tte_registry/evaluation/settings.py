@@ -85,6 +85,8 @@ class Settings:
             name, message = str(first["loc"][0]), first["msg"].removeprefix("Value error, ")
             if first["type"] == "missing":
                 raise TTEError(f"the setting {name!r} is required") from error
+            if first["type"] == "tuple_type":
+                message = 'give a list, such as ["fog", "snow"] or [0.5]'
             message = message[0].lower() + message[1:]
             raise TTEError(f"{name} cannot be {first['input']!r}: {message}") from error
 
