@@ -49,6 +49,17 @@ def test_seeds_are_averaged_and_nothing_else_is(corrupted, tmp_path):
     assert not any("Reduced" in note for note in mixed.notes)
 
 
+def test_a_methods_option_is_not_the_ensembles_of_the_same_name(corrupted, tmp_path):
+    shared = {"method": "roid", "limit": 8, "ensemble": False}
+    for seed, (own, ensembles) in enumerate([(0.5, 3), (1.0, 3), (1.0, 4)]):
+        options = {"temperature": own, "consistency": False}
+        shared |= {"seed": seed, "ensemble_options": {"temperature": ensembles}}
+        evaluate(corrupted, tmp_path / str(seed), options=options, **shared)
+    [table] = collect(tmp_path).tables
+    assert len(table.rows) == 3
+    assert table.rows[0].label == "roid (options.temperature=0.5, ensemble_options.temperature=3)"
+
+
 def test_plain_folders_are_columns_with_published_figures_beside(tmp_path):
     right, wrong = write_folder(tmp_path / "a/val"), write_folder(tmp_path / "b/val", "120")
     jobs = [

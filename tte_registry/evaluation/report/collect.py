@@ -56,7 +56,7 @@ class _Run:
         """The settings that tell rows apart, with the tables of options flattened."""
         flat = dict(self.settings)
         for table in ("options", "ensemble_options"):
-            flat |= flat.pop(table)
+            flat |= {f"{table}.{name}": value for name, value in flat.pop(table).items()}
         per_folder = ("classes", "restrict_classes") if self.is_plain else ()
         ignored = (*_TABLE_SETTINGS, "data", "seed", *per_folder)
         return {name: value for name, value in flat.items() if name not in ignored}
@@ -126,12 +126,10 @@ def _scores(run: _Run, column_of: dict[str, str]) -> dict[str, tuple[float | Non
 
 def _split_variants(runs: list[_Run]) -> list[tuple[str, list[_Run]]]:
     """Give runs of one label separate rows, named by the settings in which they differ."""
-    names = list(dict.fromkeys(name for run in runs for name in run.variant))
-    differing = [name for name in names if len({repr(run.variant.get(name)) for run in runs}) > 1]
+    variants = [run.variant for run in runs]
 
     def label(run: _Run) -> str:
-        details = ", ".join(f"{name}={run.variant.get(name)}" for name in differing)
-        return f"{run.label} ({details})" if details else run.label
+        return _qualified(run.label, run.variant, variants)
 
     rows = []
     for group in _groups(runs, label):
@@ -141,6 +139,18 @@ def _split_variants(runs: list[_Run]) -> list[tuple[str, list[_Run]]]:
         else:  # The same settings and seed twice: a file changed in between.
             rows += [(f"{label(run)} #{run.result['fingerprint'][:6]}", [run]) for run in group]
     return rows
+
+
+def _qualified(name: str, own: dict[str, Any], namesakes: list[dict[str, Any]]) -> str:
+    """A name, followed by its settings in which those that share the name differ."""
+    keys = dict.fromkeys(key for settings in namesakes for key in settings)
+    differing = [key for key in keys if len({repr(each.get(key)) for each in namesakes}) > 1]
+    short = [key.rpartition(".")[2] for key in differing]
+    shown = short if len(set(short)) == len(short) else differing
+    details = ", ".join(
+        f"{word}={own.get(key)}" for word, key in zip(shown, differing, strict=True)
+    )
+    return f"{name} ({details})" if details else name
 
 
 def _row(
