@@ -195,6 +195,22 @@ def test_an_exception_leaves_the_state_as_before_the_step(error, execution):
     assert method.changed == method.replaced == 0
 
 
+def test_a_set_up_that_was_interrupted_leaves_no_forward_hook_behind():
+    interruptions = [KeyboardInterrupt()]
+
+    class Doubles(tte.Method):
+        @tte.hookimpl
+        def tte_setup(self, setup):
+            setup.model.register_forward_hook(lambda module, args, logits: 2 * logits)
+            if interruptions:
+                raise interruptions.pop()
+
+    adapter, batch = tte.adapt(mlp(), Doubles()), randn(4, 8)
+    with pytest.raises(KeyboardInterrupt):
+        adapter(batch)
+    torch.testing.assert_close(adapter(batch), 2 * mlp()(batch))
+
+
 def test_an_instance_with_state_serves_one_adapter():
     method = Fails()
     adapter_for(["tent", method])(golden_images()[0])

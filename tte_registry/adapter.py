@@ -20,7 +20,7 @@ from tte_registry.engine.batch import Batch
 from tte_registry.engine.batch_norm import NormStats, stored_statistics
 from tte_registry.engine.core import Engine
 from tte_registry.engine.head import Signature
-from tte_registry.engine.hooks import Hooks
+from tte_registry.engine.hooks import Expect, Hooks
 from tte_registry.engine.network import Network, Precision
 from tte_registry.engine.quirks import refuse_unusable
 from tte_registry.engine.ranks import Ranks
@@ -231,10 +231,14 @@ class Adapter:
         with self._turn(), torch.no_grad():
             engine = self._engine
             model, adapted = copy.deepcopy(engine.network.plain), engine.network.flat
-            flat = engine.weights if weights == "adapter" else engine.predicting_weights
+            flat, statistics = engine.weights, engine.statistics
+            if weights == "predicting":
+                flat, statistics = engine.predicting_weights, engine.predicting_statistics
+                if engine.signature is not None:  # Until then, no method has been set up.
+                    own = engine.hooks.first("tte_export", Expect(flat.shape), model=model)
+                    flat = flat if own is None else own
             for name, value in zip(adapted.names, adapted.views(flat), strict=True):
                 model.get_parameter(name).copy_(value)
-            statistics = engine.statistics if weights == "adapter" else engine.predicting_statistics
             if statistics is not None:
                 stored = stored_statistics(model)
                 torch._foreach_copy_(stored, statistics.split([len(t) for t in stored]))

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
     from tte_registry.engine.setup import Setup
     from tte_registry.engine.step import Step
@@ -131,4 +131,11 @@ class MethodHooks:
         """Last in every step: a bool scalar, true to restore all that was learnt.
 
         Several answers are ORed.
+        """
+
+    @hookspec(firstresult=True)
+    def tte_export(self, model: nn.Module) -> Tensor | None:
+        """In `Adapter.export`: the flat weights that predict, if the method keeps its own.
+
+        `model` is the copy that will be returned, whose buffers the hook may change.
         """

@@ -77,6 +77,10 @@ class CoTTA(tte.Method):
                 restored.bernoulli_(self.restore_probability)
             torch.where(restored, step.source_weights, weights, out=weights)
 
+    @tte.hookimpl
+    def tte_export(self) -> Tensor:
+        return self.teacher.weights
+
     def _source_is_unsure(self, step: tte.Step) -> bool:
         source = step.forward(weights=step.source_weights)
         return bool(source.mean(source.probs.amax(1)) < self.confidence_threshold)

@@ -1,5 +1,5 @@
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import tte_registry as tte
 from tte_methods.parts import augment, options
@@ -61,6 +61,11 @@ class RoTTA(tte.Method):
     @tte.hookimpl
     def tte_predict(self, step: tte.Step) -> Tensor:
         return step.forward(weights=self.teacher.weights).logits
+
+    @tte.hookimpl
+    def tte_export(self, model: nn.Module) -> Tensor:
+        self.norm.store_in(model)
+        return self.teacher.weights
 
     def _learn_from_bank(self, step: tte.Step) -> None:
         images, timeliness = self.bank.contents()

@@ -64,7 +64,7 @@ class Plain:
         torch.testing.assert_close(run(adapter, batches), expected, atol=1e-4, rtol=0)
         final = flat_parameters(self.model, self.names)
         torch.testing.assert_close(
-            flat_parameters(adapter.export(), self.names), final, atol=2e-5, rtol=0
+            flat_parameters(adapter.export("adapter"), self.names), final, atol=2e-5, rtol=0
         )
         assert (final - flat_parameters(model, self.names)).abs().max() > 1e-3
         return adapter

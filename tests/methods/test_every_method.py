@@ -10,7 +10,7 @@ from torch import nn
 
 import tte_methods
 import tte_registry as tte
-from tests.models import assert_same_state, mlp, randn, run
+from tests.models import assert_same_state, golden_images, golden_model, mlp, randn, run
 from tte_methods.come import COME
 from tte_methods.deyo import DeYO
 
@@ -140,6 +140,20 @@ def test_the_built_in_views_are_refused_where_they_make_no_sense(name):
         tte.adapt(mlp(), name)(randn(4, 8))
     with pytest.raises(tte.TTEError, match="the output is dense"):
         tte.adapt(PerPixel(), name)(randn(2, 3, 4, 5))
+
+
+@pytest.mark.parametrize(("name", "lr"), [("cotta", 0.1), ("rotta", 0.01)])
+def test_export_gives_the_teacher_that_predicts(name, lr):
+    model, batches = golden_model("bn"), golden_images()
+    adapter = adapter_for(name, model, lr=lr, teacher_momentum=0.5, norm_stats="source")
+    torch.testing.assert_close(adapter.export().state_dict(), model.state_dict())
+    run(adapter, batches[:3])
+
+    expected = adapter.predict(batches[3])
+
+    torch.testing.assert_close(adapter.export()(batches[3]), expected, atol=1e-4, rtol=0)
+    assert not torch.allclose(adapter.export("adapter")(batches[3]), expected, atol=1e-2)
+    assert adapter.stats.loss > 0
 
 
 def test_names_and_instances_combine_alike():

@@ -293,6 +293,6 @@ def test_cotta_restores_each_weight_with_its_probability(probability):
 
     adapter(randn(4, 400))
 
-    restored = (adapter.export().weight == model.weight).float()
+    restored = (adapter.export("adapter").weight == model.weight).float()
     spread = math.sqrt(probability * (1 - probability) / restored.numel())
     assert restored.mean().item() == pytest.approx(probability, abs=4 * spread)

@@ -22,7 +22,7 @@ from tte_registry.engine.optimizer import Merge, flat_optimizer
 from tte_registry.engine.passes import Request
 from tte_registry.engine.ranks import Place, Ranks
 from tte_registry.engine.settings import Settings
-from tte_registry.engine.setup import Setup
+from tte_registry.engine.setup import Setup, unhooked_on_error
 from tte_registry.engine.state import State, only_if, refuse_if_claimed
 from tte_registry.engine.stats import Meters
 from tte_registry.engine.step import Context, Step
@@ -101,7 +101,11 @@ class Engine:
         self.network.set_up(signature)
         for name, method, _ in self.hooks.methods:
             refuse_if_claimed(name, method)
-        with torch.enable_grad(), forked_generators(self.settings.seed, self.state.device):
+        with (
+            torch.enable_grad(),
+            forked_generators(self.settings.seed, self.state.device),
+            unhooked_on_error(self.network.model),
+        ):
             self.hooks.call("tte_setup", setup=Setup(self.network, self.layers, self._observe))
         prune_last_blocks(self.network.model)  # Only now, as a method may have hooked into them.
         for place, named in enumerate(self.hooks.methods):
@@ -224,8 +228,9 @@ class Engine:
             logits[index] = self.hooks.first("tte_step", expect, step=step, weights=self.weights)
         return logits.detach()
 
-    def _descend(self, gradient: Tensor) -> None:
+    def _descend(self, loss: Tensor, gradient: Tensor) -> None:
         if gradient.sum().isfinite():
+            self.meters["loss"].copy_(loss)
             self._optimizer.step(gradient, self.lr, None, Merge())
         else:
             self.meters["overflows"].add_(1)

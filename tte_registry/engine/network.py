@@ -89,8 +89,17 @@ class Network:
 
     def inspect(self, batch: Batch) -> Signature:
         sample = batch.cast(self.dtype).noise(2)
-        with UseStatistics(Statistics(), self._stored) if self.lacks_statistics else nullcontext():
-            return find_signature(self.model, sample, self._head_name, self._checked_columns)
+        mode = UseStatistics(Statistics(), self._stored) if self.lacks_statistics else nullcontext()
+        try:
+            with mode:
+                return find_signature(self.model, sample, self._head_name, self._checked_columns)
+        except RuntimeError as error:
+            if self.precision is None or "type" not in str(error):
+                raise
+            raise TTEError(
+                f"the model cannot run at precision={self.precision!r}, which casts only its "
+                f"parameters, buffers and input; leave that out if it casts for itself: {error}"
+            ) from error
 
     def set_up(self, signature: Signature) -> None:
         self.signature = signature

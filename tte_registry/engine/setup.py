@@ -1,7 +1,7 @@
 """What a method sees once, before its first step."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -57,3 +57,17 @@ class Setup:
                 return
         if left == samples:
             raise TTEError("source= gave no batch")
+
+
+@contextmanager
+def unhooked_on_error(model: nn.Module) -> Iterator[None]:
+    """The next batch repeats a failed set-up, which would hang a method's forward hooks twice."""
+    tables = [t for m in model.modules() for t in (m._forward_hooks, m._forward_pre_hooks)]
+    known = [set(table) for table in tables]
+    try:
+        yield
+    except BaseException:
+        for table, handles in zip(tables, known, strict=True):
+            for handle in table.keys() - handles:
+                del table[handle]
+        raise

@@ -34,7 +34,7 @@ class Context:
     draws: Draws
     index: Tensor
     masked: bool
-    descend: Callable[[Tensor], None]
+    descend: Callable[[Tensor, Tensor], None]
     objective: Callable[[Step], Tensor] | None = None
     with_graph: list[Step] = field(default_factory=list)
     notes: dict[str, Any] = field(default_factory=dict)
@@ -259,7 +259,7 @@ class Step:
 
     def descend(self, loss: Tensor) -> None:
         """For `tte_step`: one optimizer step down a scalar loss."""
-        self._context.descend(self.gradient(loss))
+        self._context.descend(loss.detach(), self.gradient(loss))
 
     # For the engine
 

@@ -24,11 +24,17 @@ class RobustNorm(nn.Module):
         self._training_role: Role | None = None
 
     def attach(self, model: nn.Module) -> None:
-        for place, layer in enumerate(model.modules()):
-            if isinstance(layer, _BatchNorm) and layer.running_mean is not None:
-                for role in ("teacher", "student"):
-                    self.register_buffer(f"{role}_{place}", _stored(layer))
-                layer.register_forward_pre_hook(partial(self._restandardise, place))
+        for place, layer in _batch_norms(model):
+            for role in ("teacher", "student"):
+                self.register_buffer(f"{role}_{place}", _stored(layer))
+            layer.register_forward_pre_hook(partial(self._restandardise, place))
+
+    def store_in(self, model: nn.Module) -> None:
+        """Make the teacher's statistics the stored ones of a plain copy of the model."""
+        for place, layer in _batch_norms(model):
+            mean, variance = self.get_buffer(f"teacher_{place}")
+            layer.running_mean.copy_(mean)
+            layer.running_var.copy_(variance)
 
     @contextmanager
     def training_as(self, role: Role) -> Iterator[None]:
@@ -51,6 +57,12 @@ class RobustNorm(nn.Module):
         (mean, variance), (stored_mean, stored_variance) = statistics, _stored(layer)
         scale = ((stored_variance + layer.eps) / (variance + layer.eps)).sqrt()
         return torch.addcmul(stored_mean - mean * scale, channels, scale).movedim(-1, 1).to(input)
+
+
+def _batch_norms(model: nn.Module) -> Iterator[tuple[int, Any]]:
+    for place, layer in enumerate(model.modules()):
+        if isinstance(layer, _BatchNorm) and layer.running_mean is not None:
+            yield place, layer
 
 
 def _stored(layer: Any) -> Tensor:
