@@ -8,8 +8,9 @@ from xml.etree import ElementTree
 
 import pytest
 from rich.console import Console
+from safetensors.torch import save_file
 
-from tests.data.trees import write_corrupted, write_folder
+from tests.data.trees import colour_model, write_corrupted, write_folder
 from tests.evaluation.runs import evaluate, in_this_process, read_csv, settings
 from tte_registry import TTEError
 from tte_registry.evaluation.jobs import Job
@@ -58,6 +59,17 @@ def test_a_methods_option_is_not_the_ensembles_of_the_same_name(corrupted, tmp_p
     [table] = collect(tmp_path).tables
     assert len(table.rows) == 3
     assert table.rows[0].label == "roid (options.temperature=0.5, ensemble_options.temperature=3)"
+
+
+def test_checkpoints_of_one_name_get_different_titles(corrupted, tmp_path):
+    checkpoints = [tmp_path / name / "model.safetensors" for name in "ab"]
+    for checkpoint in checkpoints:
+        checkpoint.parent.mkdir()
+        save_file(colour_model().state_dict(), checkpoint)
+        evaluate(corrupted, checkpoint.parent, weights=checkpoint, limit=8)
+    assert [table.title for table in collect(tmp_path).tables] == [
+        f"iid on {corrupted.name}: model.safetensors (weights={path})" for path in checkpoints
+    ]
 
 
 def test_plain_folders_are_columns_with_published_figures_beside(tmp_path):

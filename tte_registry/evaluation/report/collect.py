@@ -1,8 +1,7 @@
 """Grouping results into tables. Runs are averaged only if they differ in nothing but the seed."""
 
-import json
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, TypeVar
@@ -47,9 +46,9 @@ class _Run:
         return self.given_label or self.settings["method"] + suffix
 
     @property
-    def table_key(self) -> str:
+    def table_settings(self) -> dict[str, Any]:
         data = None if self.is_plain else self.settings["data"]
-        return json.dumps([data, *(self.settings[name] for name in _TABLE_SETTINGS)])
+        return {"data": data} | {name: self.settings[name] for name in _TABLE_SETTINGS}
 
     @property
     def variant(self) -> dict[str, Any]:
@@ -82,7 +81,7 @@ def collect(folder: Path) -> Report:
         raise TTEError(f"{folder} holds no finished run ({RESULT})")
     # A copy of a run is not another seed.
     distinct = {(run.result["fingerprint"], run.label): run for run in runs}.values()
-    return Report([_table(group) for group in _groups(distinct, lambda r: r.table_key)], missing)
+    return Report(_tables(distinct), missing)
 
 
 def _groups(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
@@ -90,6 +89,17 @@ def _groups(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return list(groups.values())
+
+
+def _tables(runs: Iterable[_Run]) -> list[Table]:
+    """No two get the same title, though every timm checkpoint is called model.safetensors."""
+    groups = _groups(runs, lambda run: repr(run.table_settings))
+    tables = [(_table(group), group[0].table_settings) for group in groups]
+    titled = []
+    for table, own in tables:
+        namesakes = [settings for other, settings in tables if other.title == table.title]
+        titled.append(replace(table, title=_qualified(table.title, own, namesakes)))
+    return titled
 
 
 def _table(runs: list[_Run]) -> Table:
