@@ -72,6 +72,13 @@ def test_checkpoints_of_one_name_get_different_titles(corrupted, tmp_path):
     ]
 
 
+@pytest.mark.parametrize("batch_size", [None, 8])
+def test_a_table_says_when_batch_size_1_is_only_its_name(corrupted, tmp_path, batch_size):
+    evaluate(corrupted, tmp_path, stream="batch-size-1", batch_size=batch_size, limit=2)
+    [table] = collect(tmp_path).tables
+    assert ("Not batch size 1: batch_size was set to 8." in table.notes) == bool(batch_size)
+
+
 def test_plain_folders_are_columns_with_published_figures_beside(tmp_path):
     right, wrong = write_folder(tmp_path / "a/val"), write_folder(tmp_path / "b/val", "120")
     jobs = [
