@@ -128,3 +128,14 @@ def test_the_barriers_method_keeps_its_options_to_itself(tmp_path):
     chosen = settings(data, method="deyo", options={"plpd_threshold": 0.3})
     analysis = Analysis(Experiment(chosen, ON_CPU), ["snow", "fog"], steps=1)
     assert (len(analysis.table7().rows), len(analysis.barriers())) == (4, 2)
+
+
+def test_the_analysis_measures_among_the_classes_that_compete(tmp_path):
+    for corruption in ("snow", "fog", "frost"):
+        write_folder(tmp_path / corruption / "5", ["1", "2", "10"])
+    chosen = settings(tmp_path, model="tests.data.trees:imagenet_model", restrict_classes=True)
+    analysis = Analysis(Experiment(chosen, ON_CPU), ["snow", "fog"], steps=2)
+    [path] = analysis.figure1()
+    assert path.weights == path.outputs == [(100, 100)] * 3
+    assert {row.cells["others"].mean for row in analysis.table8().rows} == {100}
+    assert all(0 <= barrier < 0.1 for barrier in analysis.barriers().values())

@@ -3,7 +3,8 @@
 import itertools
 import math
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
@@ -14,6 +15,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 import tte_registry as tte
+from tte_registry.engine.head import logits_of
 from tte_registry.errors import TTEError, require_choice
 from tte_registry.evaluation import connectivity
 from tte_registry.evaluation.connectivity import Batches, State
@@ -113,7 +115,7 @@ class Analysis:
             adapter = self._experiment.adapter()
             ensemble = self._adapt(adapter, name)
             learner = connectivity.adapted_state(self._model, adapter.export("adapter"))
-            with self._autocast():
+            with self._measuring():
                 barriers[name] = connectivity.loss_barrier(
                     self._model, learner, ensemble, self._batches(name), self._steps
                 )
@@ -135,7 +137,7 @@ class Analysis:
 
     def _trajectory(self, first: str, second: str) -> Trajectory:
         ends = self._single[first], self._single[second]
-        with self._autocast():
+        with self._measuring():
             paths = {
                 name: connectivity.interpolate(self._model, *ends, self._batches(name), self._steps)
                 for name in self.domains
@@ -153,7 +155,7 @@ class Analysis:
     def _table(self, title: str, states: dict[str, State]) -> Table:
         states = {"Source": {}, **states}
         others = [name for name in self.domains if name not in self.targets]
-        with self._autocast():
+        with self._measuring():
             top1 = {
                 name: connectivity.accuracies(self._model, [*states.values()], self._batches(name))
                 for name in self.targets + others
@@ -171,10 +173,24 @@ class Analysis:
         self._on_step(f"measuring on {name}")
         return self._experiment.loader.labelled_batches(self._measured, self.domains.index(name))
 
-    def _autocast(self) -> torch.autocast:
+    @contextmanager
+    def _measuring(self) -> Iterator[None]:
+        """Make the plain model answer as an adapter does: in its precision, among its classes."""
+        experiment = self._experiment
         halves: dict[str | None, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.float16}
-        dtype = halves.get(self._experiment.settings.precision)
-        return torch.autocast(self._experiment.device.type, dtype, enabled=dtype is not None)
+        dtype = halves.get(experiment.settings.precision)
+        absent = torch.ones(experiment.classes.count, dtype=torch.bool, device=experiment.device)
+        absent[experiment.columns] = False
+
+        def restrict(model: object, inputs: object, output: Any) -> Tensor:
+            # A finite value, since mixing two infinities gives NaN.
+            return logits_of(output).float().masked_fill(absent, torch.finfo(torch.float32).min)
+
+        with (
+            torch.autocast(experiment.device.type, dtype, enabled=dtype is not None),
+            self._model.register_forward_hook(restrict),
+        ):
+            yield
 
 
 def draw_figure1(trajectories: Sequence[Trajectory], notes: Sequence[str]) -> Figure:
