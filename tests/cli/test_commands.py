@@ -73,10 +73,13 @@ def test_generated_corruptions_are_labelled_wherever_they_are_used(cli):
 
 def test_analyse(cli, tmp_path):
     write_corrupted(tmp_path / "c", ["snow", "fog", "frost"])
-    status, out, _ = cli(f"analyse c --model {MODEL} --targets snow,fog --steps 2 --out out")
+    (tmp_path / "c/fog/5/0/bad.png").touch()
+    status, out, err = cli(f"analyse c --model {MODEL} --targets snow,fog --steps 2 --out out")
     assert (status, "Average of all" in out) == (0, True)
     found = json.loads((tmp_path / "out/analysis.json").read_text())
     assert found["figure1"][0]["alphas"] == [0, 0.5, 1]
+    assert list(found["skipped_files"]) == ["fog/5/0/bad.png"]
+    assert (err.count("skipped fog/5/0/bad.png"), "fog/5/0/bad.png" in out) == (1, True)
     assert list(found["barrier"]) == ["snow", "fog"]
     assert "Table 8" in (tmp_path / "out/analysis.md").read_text()
     assert Image.open(tmp_path / "out/figure1.png").format == "PNG"

@@ -239,6 +239,14 @@ def test_source_images_reach_only_the_methods_that_take_them(corrupted, tmp_path
         assert evaluate(corrupted, tmp_path, method=method, limit=8, source=source)["samples"] == 16
 
 
+def test_an_unreadable_source_image_is_named_too(corrupted, tmp_path, caplog):
+    source = write_folder(tmp_path / "source")
+    (source / "0/bad.png").touch()
+    result = evaluate(corrupted, tmp_path, method="eata", limit=8, source=source)
+    assert (list(result["skipped_files"]), result["skipped"]) == ([f"{source}/0/bad.png"], 0)
+    assert caplog.text.count("0/bad.png:") == 1
+
+
 def test_ensemble_options_reach_only_the_methods_that_take_tte(corrupted, tmp_path):
     shared = {"limit": 8, "ensemble_options": {"ramp_samples": 100}}
     source, tent = (evaluate(corrupted, tmp_path, method=m, **shared) for m in ("source", "tent"))

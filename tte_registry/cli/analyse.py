@@ -59,7 +59,7 @@ def analyse(
             on_step=lambda activity: status.update(Text(printable(activity))),
         )
         out.mkdir(parents=True, exist_ok=True)
-        found: dict[str, Any] = experiment.provenance() | {"notes": analysis.notes}
+        found: dict[str, Any] = experiment.provenance()
         tables = []
         for part in wanted:
             if part == "figure1":
@@ -75,5 +75,6 @@ def analyse(
                 print_table(stdout, tables[-1])
                 write_tables(out / "analysis", tables)
                 found[part] = asdict(tables[-1])
+            found |= {"notes": analysis.notes, "skipped_files": experiment.skipped_files}
             write_json(out / "analysis.json", found)
     say(f"Wrote {', '.join(wanted)} to {out}")

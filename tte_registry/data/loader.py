@@ -1,6 +1,6 @@
 """Decoding in parallel. Pixels travel as uint8, a quarter of the bytes of the model's input."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +16,9 @@ from tte_registry.data.streams import Samples, Stream
 # Small batches travel together, to spread the cost of a message and of a synchronisation.
 _MIN_CHUNK = 32
 
+#: (file, reason) for each image that could not be read.
+Skipped = list[tuple[str, str]]
+
 
 class Chunk(NamedTuple):
     """One or more whole batches, less the images that could not be read."""
@@ -23,7 +26,7 @@ class Chunk(NamedTuple):
     pixels: Tensor  # uint8 [N, C, H, W]
     labels: list[int]
     files: list[str]
-    skipped: list[tuple[str, str]]  # (file, reason)
+    skipped: Skipped
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,14 @@ class Loader:
         return self.preprocessing.normalise(pixels).split(self.batch_size)
 
     def labelled_batches(
-        self, stream: Stream, position: int = 0
+        self,
+        stream: Stream,
+        position: int = 0,
+        on_skipped: Callable[[Skipped], None] = lambda skipped: None,
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """(inputs, labels) of one segment, for callers that need no file names."""
         for chunk in self.chunks(stream, position):
+            on_skipped(chunk.skipped)
             labels = torch.tensor(chunk.labels, device=self.device).split(self.batch_size)
             yield from zip(self.batches(chunk), labels, strict=False)
 

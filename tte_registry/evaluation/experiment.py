@@ -28,6 +28,7 @@ from tte_registry.evaluation.models import (
     model_files,
     preprocessing_for,
 )
+from tte_registry.evaluation.results import note_skipped
 from tte_registry.evaluation.settings import Resources, Settings
 from tte_registry.registry import describe
 
@@ -54,6 +55,8 @@ class Experiment:
             self.device,
             _default_workers(self.device) if resources.workers is None else resources.workers,
         )
+        #: The reason for each file that `batches` could not read.
+        self.skipped_files: dict[str, str] = {}
         self.classes = self._classes()
         self.stream = Stream(
             segments,
@@ -80,7 +83,7 @@ class Experiment:
         settings = self.settings
         options: dict[str, Any] = dict(settings.options)
         if "source" in self._known_options and (source := self._side_stream(settings.source)):
-            options["source"] = _Inputs(self.loader, source)
+            options["source"] = _Inputs(lambda: self.batches(source, folder=settings.source))
         adapt = partial(self.adapt, settings.method, **options)
         if settings.ensemble == "auto":
             # `adapt` refuses an Ensemble that the method cannot take, so let it decide first.
@@ -103,6 +106,13 @@ class Experiment:
             "classes": self.columns if len(self.columns) < self.classes.count else None,
         }
         return tte.adapt(self.model, method, **shared | options)
+
+    def batches(
+        self, stream: Stream, position: int = 0, folder: Path | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """(inputs, labels) of one segment. `folder` is where it lies, if not in the data."""
+        on_skipped = partial(note_skipped, self.skipped_files, folder=folder)
+        return self.loader.labelled_batches(stream, position, on_skipped)
 
     def provenance(self) -> dict[str, Any]:
         """What a reader needs in order to know why a figure differs from theirs."""
@@ -172,11 +182,10 @@ class Experiment:
 class _Inputs:
     """A stream's batches without labels. Unlike a generator, it can be read again."""
 
-    loader: Loader
-    stream: Stream
+    read: Callable[[], Iterator[tuple[Tensor, Tensor]]]
 
     def __iter__(self) -> Iterator[Tensor]:
-        return (inputs for inputs, _ in self.loader.labelled_batches(self.stream))
+        return (inputs for inputs, _ in self.read())
 
 
 def resolve_device(name: str | None) -> torch.device:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import IO, Any
 from tte_registry.atomic import replacing
 from tte_registry.data.files import read_text
 from tte_registry.errors import TTEError
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 1
 RESULT = "result.json"
@@ -53,6 +56,17 @@ class Tally:
     #: What has been seen since the timeline's last point.
     window: Score = field(default_factory=Score)
     window_selected: int = 0
+
+
+def note_skipped(
+    reasons: dict[str, str], skipped: Iterable[tuple[str, str]], folder: Path | None = None
+) -> None:
+    """Warn once of each unreadable file, and keep its reason. `folder` is any but the data's."""
+    for file, reason in skipped:
+        name = f"{folder}/{file}" if folder else file
+        if name not in reasons:
+            logger.warning("skipped %s: %s", name, reason)
+            reasons[name] = reason
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -1,7 +1,6 @@
 """One run: adapt along a stream, score each prediction as it is made, and write the result."""
 
 import json
-import logging
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -20,14 +19,8 @@ from tte_registry.data.streams import Stream
 from tte_registry.errors import TTEError
 from tte_registry.evaluation.checkpoint import Checkpoint
 from tte_registry.evaluation.experiment import Experiment, fingerprint
-from tte_registry.evaluation.results import (
-    Score,
-    Tally,
-    write_csv_rows,
-)
+from tte_registry.evaluation.results import Score, Tally, note_skipped, write_csv_rows
 from tte_registry.evaluation.settings import Resources, Settings
-
-logger = logging.getLogger(__name__)
 
 _TIMELINE_POINTS = 200
 _EVENTS = ("invalid_samples", "selected_samples", "skips", "overflows", "resets", "rollbacks")
@@ -111,7 +104,7 @@ class _Run:
 
     def _adapt_to(self, chunk: Chunk, domain: str) -> None:
         tally = self.tally
-        self._note_skipped(chunk)
+        note_skipped(tally.skipped_files, chunk.skipped)
         tally.skipped_samples += len(chunk.skipped)
         answers = self._classify(self.adapter, chunk)
         write_csv_rows(
@@ -143,16 +136,10 @@ class _Run:
             answers.append(_Answer() if math.isnan(confidence) else answer)
         return answers
 
-    def _note_skipped(self, chunk: Chunk, prefix: str = "") -> None:
-        for file, reason in chunk.skipped:
-            if prefix + file not in self.tally.skipped_files:
-                logger.warning("skipped %s: %s", prefix + file, reason)
-                self.tally.skipped_files[prefix + file] = reason
-
     def _clean_top1(self, clean: Stream) -> float | None:
         score, competing = Score(), set(self.experiment.columns)
         for chunk in self.experiment.loader.chunks(clean):
-            self._note_skipped(chunk, prefix=f"{self.experiment.settings.clean}/")
+            note_skipped(self.tally.skipped_files, chunk.skipped, self.experiment.settings.clean)
             answers = self._classify(self.adapter.predict, chunk)
             labels = [label if label in competing else UNLABELLED for label in chunk.labels]
             score.add(_score(answers, labels))
@@ -194,7 +181,7 @@ class _Run:
             **experiment.provenance(),
             # JSON has no infinity, so an infinite setting is recorded as text.
             "adapter": json.loads(json.dumps(self.adapter.settings), parse_constant=str),
-            "skipped_files": tally.skipped_files,
+            "skipped_files": tally.skipped_files | experiment.skipped_files,
             "timeline": tally.timeline,
         }
 

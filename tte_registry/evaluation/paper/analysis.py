@@ -77,13 +77,17 @@ class Analysis:
         self._experiment, self._model = experiment, experiment.model
         self._steps, self._on_step = steps, on_step
         self._measured = replace(experiment.stream, limit=measure_limit or experiment.stream.limit)
-        self.notes = [
+        self._limit = experiment.settings.limit or measure_limit
+
+    @property
+    def notes(self) -> list[str]:
+        experiment = self._experiment
+        generated = bool(experiment.dataset.generated)
+        return [
             f"{describe_weights(experiment.model, experiment.settings)}, measured without "
             f"adapting on {len(self._measured) // len(self.domains):,} samples of each of "
             f"{len(self.domains)} corruptions.",
-            *caveats(
-                experiment.settings.limit or measure_limit, bool(experiment.dataset.generated)
-            ),
+            *caveats(self._limit, generated, sorted(experiment.skipped_files)),
         ]
 
     def figure1(self) -> list[Trajectory]:
@@ -130,8 +134,9 @@ class Analysis:
 
     def _adapt(self, adapter: tte.Adapter, name: str) -> State:
         self._on_step(f"adapting to {name}")
-        loader, stream = self._experiment.loader, self._experiment.stream
-        for inputs, _ in loader.labelled_batches(stream, self.domains.index(name)):
+        for inputs, _ in self._experiment.batches(
+            self._experiment.stream, self.domains.index(name)
+        ):
             adapter(inputs)
         return connectivity.adapted_state(self._model, adapter.export())
 
@@ -171,7 +176,7 @@ class Analysis:
 
     def _batches(self, name: str) -> Batches:
         self._on_step(f"measuring on {name}")
-        return self._experiment.loader.labelled_batches(self._measured, self.domains.index(name))
+        return self._experiment.batches(self._measured, self.domains.index(name))
 
     @contextmanager
     def _measuring(self) -> Iterator[None]:

@@ -200,14 +200,11 @@ def _notes(runs: list[_Run], rows: list[Row], columns: list[str]) -> list[str]:
     if first.result["protocol"]["schedule"] == "gradual":
         severity = ", all severities"
     notes = [f"Online top-1 in percent{severity}; {over}."]
-    notes += caveats(first.settings["limit"], any(run.result["data"]["generated"] for run in runs))
     sizes = sorted({run.result["protocol"]["batch_size"] for run in runs} - {1})
     if sizes and first.settings["stream"] == "batch-size-1":
         notes.append(f"Not batch size 1: batch_size was set to {', '.join(map(str, sizes))}.")
     if theirs := next((run.published_for for run in runs if run.published), None):
         notes.append(f"In parentheses: as published for {theirs}.")
-    if skipped := {(r.settings["data"], file) for r in runs for file in r.result["skipped_files"]}:
-        names = ", ".join(file for _, file in sorted(skipped)[:5])
-        more = ", …" if len(skipped) > 5 else ""
-        notes.append(f"Unreadable images were skipped ({len(skipped):,}): {names}{more}")
-    return notes
+    generated = any(run.result["data"]["generated"] for run in runs)
+    skipped = {(run.settings["data"], file) for run in runs for file in run.result["skipped_files"]}
+    return notes + caveats(first.settings["limit"], generated, [f for _, f in sorted(skipped)])

@@ -1,5 +1,6 @@
 """A table of accuracies, before it takes any format."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
 from typing import Any
@@ -18,11 +19,14 @@ def short_name(domain: str) -> str:
     return _SHORT_NAMES.get(domain, domain)
 
 
-def caveats(limit: int | None, generated: bool) -> list[str]:
+def caveats(limit: int | None, generated: bool, skipped: Sequence[str] = ()) -> list[str]:
     """What keeps a figure from being compared with a published one."""
     notes = [f"Reduced run: {limit:,} samples per domain."] if limit else []
     if generated:
         notes.append("Generated corruptions in the style of ImageNet-C, not ImageNet-C.")
+    if skipped:
+        names = ", ".join([*skipped[:5], "…"] if len(skipped) > 5 else skipped)
+        notes.append(f"Unreadable images were skipped ({len(skipped):,}): {names}")
     return notes
 
 
