@@ -38,6 +38,8 @@ def test_table1_has_the_settings_of_the_appendix():
     best = by_name["res", "label-shift", "DeYO+TTE"]
     assert (best.settings.ensemble, best.settings.options) == ("paper", {"plpd_threshold": 0.3})
     assert best.settings.ensemble_options == {"temperature": 1.0, "dropout": 0.9}
+    on_vit = by_name["vit", "label-shift", "DeYO+TTE"].settings
+    assert on_vit.ensemble_options == {"temperature": 10.0, "dropout": 0.4}
     assert (best.published["mean"], best.published["fog"]) == (50.7, 61.0)
 
 

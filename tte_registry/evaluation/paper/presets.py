@@ -9,6 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from tte_registry.ensemble import Ensemble
 from tte_registry.errors import TTEError, require_choice
 from tte_registry.evaluation.jobs import Job
 from tte_registry.evaluation.settings import Settings, merge
@@ -23,8 +24,7 @@ class Architecture:
     lr: float
     #: At batch size 1 the rate is divided by this, and by twice this for Tent alone.
     single_image_divisor: int
-    temperature: float
-    dropout: float
+    transformer: bool
     cotta_lr: float
     cotta_restore: float
     swa_interval: int
@@ -36,8 +36,7 @@ ARCHITECTURES = {
         weights="resnet50_gn.a1h_in1k",
         lr=0.00025,
         single_image_divisor=16,
-        temperature=1.0,
-        dropout=0.9,
+        transformer=False,
         cotta_lr=0.0025,
         cotta_restore=0.01,
         swa_interval=1,
@@ -47,8 +46,7 @@ ARCHITECTURES = {
         weights="vit_base_patch16_224.augreg_in21k_ft_in1k",
         lr=0.001,
         single_image_divisor=32,
-        temperature=10.0,
-        dropout=0.4,
+        transformer=True,
         cotta_lr=0.001,
         cotta_restore=0.7,
         swa_interval=5,
@@ -191,7 +189,9 @@ def _row_settings(row: str, architecture: Architecture, stream: str) -> dict[str
             "confidence_threshold": 0.1,
         }
     if changes is not None:
-        options = {"temperature": architecture.temperature, "dropout": architecture.dropout}
+        # Spelt out, so that "resnet=MODEL" gets the ResNet's values whatever layers it has.
+        published = Ensemble.paper().for_architecture(transformer=architecture.transformer)
+        options = {"temperature": published.temperature, "dropout": published.dropout}
         if row == "SWA":
             options["swa_interval"] = architecture.swa_interval
         settings |= {"ensemble": "paper", "ensemble_options": options | changes}
