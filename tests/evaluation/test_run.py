@@ -99,6 +99,21 @@ def test_clean_accuracy_is_measured_without_learning(corrupted, tmp_path):
     assert column(tmp_path / "with", "confidence") == column(tmp_path / "without", "confidence")
 
 
+def test_a_gradual_stream_reads_the_clean_images_once_for_each_domain(tmp_path, monkeypatch):
+    data = write_corrupted(tmp_path / "c", ["snow", "fog"], SEVERITIES, count=1)
+    predict, sizes = tte.Adapter.predict, []
+
+    def counting(adapter, inputs):
+        sizes.append(len(inputs))
+        return predict(adapter, inputs)
+
+    monkeypatch.setattr(tte.Adapter, "predict", counting)
+    clean = write_folder(tmp_path / "clean", count=2)
+    result = evaluate(data, tmp_path, stream="gradual", clean=clean)
+    assert [domain["clean_top1"] for domain in result["domains"].values()] == [100, 100]
+    assert sizes.count(6) == 2
+
+
 def test_clean_accuracy_is_over_the_classes_that_compete(tmp_path):
     data = write_folder(tmp_path / "imagenet-r", WNIDS[:2])
     clean = write_folder(tmp_path / "val", WNIDS)

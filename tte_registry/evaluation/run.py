@@ -98,9 +98,10 @@ class _Run:
                 yield
                 started = time.perf_counter()
             self._close_window(name)
-            if self.experiment.clean:
-                tally.clean_top1[name] = self._clean_top1(self.experiment.clean)
             tally.position, tally.offset = tally.position + 1, 0
+            comes_again = any(later.name == name for later in stream.segments[tally.position :])
+            if self.experiment.clean and not comes_again:
+                tally.clean_top1[name] = self._clean_top1(self.experiment.clean)
 
     def _adapt_to(self, chunk: Chunk, domain: str) -> None:
         tally = self.tally
