@@ -156,7 +156,14 @@ def test_single_pass_equals_an_ensemble_without_memory():
 
 
 @pytest.mark.parametrize(
-    "setting", [{"dropout": 1.0}, {"temperature": 0}, {"ramp_samples": -1}, {"divergence": "kl"}]
+    "setting",
+    [
+        {"dropout": 1.0},
+        {"temperature": 0},
+        {"ramp_samples": -1},
+        {"divergence": "kl"},
+        {"cap": "no"},
+    ],
 )
 def test_bad_settings_are_named(setting):
     with pytest.raises(tte.TTEError, match=next(iter(setting))):

@@ -1,6 +1,5 @@
 """`adapt`, and the adapter that it returns."""
 
-import copy
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,10 +16,11 @@ from torch import Tensor, nn
 from tte_kernels import Backend, resolve_backend
 from tte_registry import storage
 from tte_registry.engine.batch import Batch
-from tte_registry.engine.batch_norm import NormStats, stored_statistics
+from tte_registry.engine.batch_norm import NormStats
 from tte_registry.engine.core import Engine
+from tte_registry.engine.export import learning_model, predicting_model
 from tte_registry.engine.head import Signature
-from tte_registry.engine.hooks import Expect, Hooks
+from tte_registry.engine.hooks import Hooks
 from tte_registry.engine.network import Network, Precision
 from tte_registry.engine.quirks import refuse_unusable
 from tte_registry.engine.ranks import Ranks
@@ -151,6 +151,10 @@ class Adapter:
     def lr(self, lr: float | None) -> None:
         self._runner.lr = checked_lr(lr)
 
+    def lr_for(self, batch_size: int) -> float:
+        """The learning rate that a batch of this size is given: `lr`, or else the default."""
+        return self._runner.lr_for(batch_size)
+
     @property
     def stats(self) -> Stats:
         """Reading them waits for a GPU to finish."""
@@ -228,21 +232,8 @@ class Adapter:
         Its BatchNorm layers store a moving average of the statistics that recent steps used.
         """
         require_choice("weights", weights, ("predicting", "adapter"))
-        with self._turn(), torch.no_grad():
-            engine = self._engine
-            model, adapted = copy.deepcopy(engine.network.plain), engine.network.flat
-            flat, statistics = engine.weights, engine.statistics
-            if weights == "predicting":
-                flat, statistics = engine.predicting_weights, engine.predicting_statistics
-                if engine.signature is not None:  # Until then, no method has been set up.
-                    own = engine.hooks.first("tte_export", Expect(flat.shape), model=model)
-                    flat = flat if own is None else own
-            for name, value in zip(adapted.names, adapted.views(flat), strict=True):
-                model.get_parameter(name).copy_(value)
-            if statistics is not None:
-                stored = stored_statistics(model)
-                torch._foreach_copy_(stored, statistics.split([len(t) for t in stored]))
-            return model
+        with self._turn():
+            return (predicting_model if weights == "predicting" else learning_model)(self._engine)
 
     def __repr__(self) -> str:
         engine = self._engine

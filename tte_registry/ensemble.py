@@ -41,16 +41,20 @@ class Ensemble:
     """The share of the way back to the source that the adapter moves per 64 samples."""
     watch: bool = True
     """The source answers until the adapter does better, and a collapse is rolled back."""
+    recentre: bool = True
+    """Among many classes, take a small recent mean out of the logits that are returned."""
 
     @classmethod
     def paper(cls, **settings: Any) -> Self:
         """TTE as published: without the safeguards."""
-        safeguards_off = cls(cap=False, anchor=0.0, watch=False)
+        safeguards_off = cls(cap=False, anchor=0.0, watch=False, recentre=False)
         return replace(safeguards_off, **{"bias_momentum": PUBLISHED_BIAS_MOMENTUM, **settings})
 
     def __post_init__(self) -> None:
         require_choice("divergence", self.divergence, get_args(Divergence))
         require_choice("averaging", self.averaging, get_args(Averaging))
+        for name in ("single_pass", "cap", "watch", "recentre"):
+            require_choice(name, getattr(self, name), (True, False))
         for name in ("ensemble_momentum", "anchor"):
             require_between(name, getattr(self, name), 0, 1)
         for name in ("ramp_samples", "debias_strength"):

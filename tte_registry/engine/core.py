@@ -21,6 +21,7 @@ from tte_registry.engine.objective import Objective
 from tte_registry.engine.optimizer import Merge, flat_optimizer
 from tte_registry.engine.passes import Request
 from tte_registry.engine.ranks import Place, Ranks
+from tte_registry.engine.recentring import Recentring
 from tte_registry.engine.settings import Settings
 from tte_registry.engine.setup import Setup, unhooked_on_error
 from tte_registry.engine.state import State, only_if, refuse_if_claimed
@@ -28,6 +29,7 @@ from tte_registry.engine.stats import Meters
 from tte_registry.engine.step import Context, Step
 from tte_registry.engine.structure import Layers
 from tte_registry.engine.watch import Watch
+from tte_registry.ensemble import MANY_CLASSES
 from tte_registry.errors import TTEError
 
 
@@ -60,6 +62,7 @@ class Engine:
 
         ensemble = settings.ensemble
         self._ensembling: Ensembling | None = None
+        self._recentring: Recentring | None = None
         self.watch: Watch | None = None
         if ensemble:
             if ensemble.watch and not settings.episodic:
@@ -90,6 +93,13 @@ class Engine:
         return self.statistics.where(self._statistics_trusted, self.state.initial["statistics"])
 
     @property
+    def predicting_bias(self) -> Tensor | None:
+        """What to subtract from the logits that are returned: [K]."""
+        if self._recentring is None:
+            return None
+        return self._recentring.bias() * (self.watch.trusted if self.watch else 1)
+
+    @property
     def _statistics_trusted(self) -> Tensor | None:
         """Whether predictions may use the batch's statistics; None if no watch decides that."""
         decides = self.watch and self.watch.can_fall_back and self._fixed_share is None
@@ -115,7 +125,20 @@ class Engine:
             self._ensembling.set_up(signature)
         if self.watch:
             self.watch.set_up(signature.num_classes)
+        if self._recentres(signature):
+            self._recentring = Recentring(self.state, signature.num_classes)
         self.signature = signature
+
+    def _recentres(self, signature: Signature) -> bool:
+        """Only where the head has a bias, through which `export` can give the same logits."""
+        ensemble = self.settings.ensemble
+        return (
+            ensemble is not None
+            and ensemble.recentre
+            and signature.num_classes >= MANY_CLASSES
+            and self.network.head_has_bias
+            and not (self.settings.episodic or self.hooks.has("tte_predict"))
+        )
 
     def predict(self, batch: Batch) -> Tensor:
         """Logits without learning, on this rank alone. The caller undoes changes to buffers."""
@@ -196,6 +219,8 @@ class Engine:
             divergence = final.mean(objective.divergence(student).detach())
             merge = self._ensembling.merge(divergence, context.place.batch_size, gate)
             self._ensembling.update_bias(student, gate)
+        if self._recentring:
+            self._recentring.observe(objective.teacher, learns)
         lr = self.lr * self.watch.pace if self.watch else self.lr
         self._optimizer.step(gradient, lr, gate, merge)
         meters["selected_samples"].add_(selected * learns)
@@ -210,6 +235,8 @@ class Engine:
     def _answer(self, step: Step) -> Tensor:
         """The logits to return, in the model's own layout."""
         logits = step._output.detach()
+        if (bias := self.predicting_bias) is not None:
+            logits = logits - bias
         if self.hooks.has("tte_predict"):
             rows = self.hooks.first("tte_predict", Expect(step.logits.shape), step=step)
             if rows is not None:

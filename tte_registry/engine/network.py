@@ -135,6 +135,13 @@ class Network:
             return matrix, bias
         return matrix[self._columns], bias[self._columns]
 
+    @property
+    def head_has_bias(self) -> bool:
+        """Whether the logits come straight from a linear head whose bias is a parameter."""
+        if not (self.signature.linear_head and self.signature.head is not None):
+            return False
+        return isinstance(self.plain.get_submodule(self.signature.head).bias, nn.Parameter)
+
     def classify(self, features: Tensor, weights: Tensor) -> Tensor:
         return F.linear(features.flatten(1).to(self.dtype), *self.classifier(weights)).float()
 

@@ -11,12 +11,12 @@ from tte_registry.errors import TTEError
 
 class Objective:
     def __init__(self, hooks: Hooks, ensembling: Ensembling | None, teacher: Step) -> None:
-        self._hooks, self._ensembling, self._teacher = hooks, ensembling, teacher
+        self._hooks, self._ensembling, self.teacher = hooks, ensembling, teacher
         self._divergences: dict[Step, Tensor] = {}
 
     def select(self, step: Step) -> Step:
         """Run selection, and again on a refined pass if there is one. Returns the last pass."""
-        step._narrow(self._teacher.valid)
+        step._narrow(self.teacher.valid)
         self._filter(step)
         if not (self._hooks.has("tte_refine") and self._any_left(step)):
             return step
@@ -56,7 +56,7 @@ class Objective:
     def divergence(self, step: Step) -> Tensor:
         assert self._ensembling is not None
         if step not in self._divergences:
-            self._divergences[step] = self._ensembling.divergence(step, self._teacher)
+            self._divergences[step] = self._ensembling.divergence(step, self.teacher)
         return self._divergences[step]
 
     def _filter(self, step: Step) -> None:

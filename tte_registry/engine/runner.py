@@ -64,6 +64,12 @@ class Runner:
         plan = Plan(Place(0, len(batch)), masked=True, watched=True)
         return graphs.refusal(self.engine, batch, plan)
 
+    def lr_for(self, batch_size: int) -> float:
+        if self.lr is not None:
+            return self.lr
+        optimizer = self.engine.settings.optimizer
+        return optimizer.rate(batch_size, transformer=self.engine.layers.transformer)
+
     def state_was_replaced(self) -> None:
         self._steps = int(self.engine.meters["steps"])
         self.engine.meters.report(log=False)
@@ -91,11 +97,9 @@ class Runner:
         return Plan(place, masked, taped, watched, padding=not len(batch))
 
     def _set_lr(self, batch_size: int) -> None:
-        engine, lr = self.engine, self.lr
-        if lr is None:
-            lr = engine.settings.optimizer.rate(batch_size, transformer=engine.layers.transformer)
+        lr = self.lr_for(batch_size)
         if lr != self._lr_on_device:
-            engine.lr.fill_(lr)
+            self.engine.lr.fill_(lr)
             self._lr_on_device = lr
 
     def _no_logits(self, batch: Batch) -> Tensor:

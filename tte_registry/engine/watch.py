@@ -4,7 +4,6 @@ There are no labels, so the evidence is how the two models' predictions differ. 
 answers, its predictions come free; otherwise one sample in `EVERY` is passed through it too.
 """
 
-import copy
 import math
 from typing import NamedTuple
 
@@ -74,9 +73,9 @@ class Watch:
 
     def teacher(self, adapter: Step, predictor: Step) -> Step:
         """While the source answers, the adapter teaches itself: the source would hold it back."""
-        logits = torch.where(self.serving, predictor._output, adapter._output)
-        teacher = copy.copy(predictor)
-        teacher._output = logits
+        teacher = Step(predictor._context, predictor._request)
+        teacher._pass, teacher.valid = predictor._pass, predictor.valid
+        teacher._output = torch.where(self.serving, predictor._output, adapter._output)
         return teacher
 
     def judge(self, adapter: Step, predictor: Step, *, due: bool) -> Tensor:

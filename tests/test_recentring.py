@@ -1,0 +1,106 @@
+"""The default ensemble takes a small recent mean out of the logits that it returns."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import tte_registry as tte
+from tests.models import assert_same_state, mlp, randn, run
+
+UNWATCHED = tte.Ensemble(watch=False)
+BATCHES = randn(12, 64, 32)
+
+
+def even_model(classes=100, bias=True):
+    """On normal inputs, no class is favoured and the logits' standard deviation is 3."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, classes, bias=bias))
+    nn.init.normal_(model[1].weight, std=3 / 32**0.5)
+    return model.eval()
+
+
+def frozen(model, method="tent", ensemble=UNWATCHED, **settings):
+    return tte.adapt(model, method, lr=0.0, ensemble=ensemble, **settings)
+
+
+def test_the_formula():
+    model, batches = even_model(), BATCHES[:2] + 0.4 * randn(32)
+    first, second = model(batches).detach()
+    centred = first - first.mean(1, keepdim=True)
+    weight = 1 - math.exp(-64 / 128)
+    mean, variance = weight * centred.mean(0), weight * centred.square().mean()
+    kept = 1 - 4 * mean.square().mean() / variance
+
+    assert 0.5 < kept < 0.9
+    torch.testing.assert_close(
+        run(frozen(model), batches), torch.stack([first, second - kept * mean])
+    )
+
+
+def test_it_wins_back_labels_that_a_shift_took():
+    model, shifted = even_model(), BATCHES + 0.3 * randn(32, seed=1)
+    labels = model(BATCHES).argmax(2)
+
+    def errors(predictor):
+        return (run(predictor, shifted).argmax(2) != labels)[4:].sum()
+
+    assert errors(frozen(model)) < 0.7 * errors(model)
+
+
+def test_a_stream_of_one_class_keeps_its_logits():
+    model = even_model()
+    batches = BATCHES + 3 * model[1].weight[7].detach()
+    torch.testing.assert_close(run(frozen(model), batches), model(batches))
+
+
+def test_the_source_s_answers_are_left_alone():
+    model = even_model()
+    torch.testing.assert_close(run(frozen(model, ensemble=True), BATCHES), model(BATCHES))
+
+
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [
+        (even_model(99), {}),
+        (even_model(bias=False), {}),
+        (nn.Sequential(even_model(), nn.LogSoftmax(1)), {}),
+        (even_model(), {"episodic": True}),
+        (even_model(), {"method": "tent+lame"}),
+        (even_model(), {"ensemble": tte.Ensemble(watch=False, recentre=False)}),
+        (even_model(), {"ensemble": tte.Ensemble.paper()}),
+    ],
+)
+def test_where_it_does_not_apply(model, settings):
+    adapter = frozen(model, **settings)
+    run(adapter, BATCHES[:2])
+    assert "recentring.mean" not in adapter.state_dict()
+
+
+@pytest.mark.parametrize("classes", [None, range(119, 9, -1)])
+def test_export_and_a_loaded_state_predict_alike(classes):
+    model = even_model(120)
+    adapter, loaded = (frozen(model, classes=classes) for _ in range(2))
+    run(adapter, BATCHES[:3])
+    loaded.load_state_dict(adapter.state_dict())
+    logits, columns = adapter.predict(BATCHES[3]), list(classes or range(120))
+
+    assert not torch.allclose(logits, model(BATCHES[3])[:, columns], atol=0.1)
+    torch.testing.assert_close(adapter.export()(BATCHES[3])[:, columns], logits)
+    assert torch.equal(loaded.predict(BATCHES[3]), logits)
+    torch.testing.assert_close(model.state_dict(), even_model(120).state_dict())
+
+
+@pytest.mark.parametrize("watch", [False, True])
+def test_masked_equals_compacted_with_bad_rows_and_empty_selections(watch):
+    batches = randn(5, 16, 8)
+    batches[1, 3] = batches[2] = torch.nan
+    masked, compacted = (
+        tte.adapt(mlp(100), "eta", ensemble=tte.Ensemble(watch=watch), execution=execution)
+        for execution in ("masked", "compacted")
+    )
+    assert masked.capture_refusal(batches[0]) is None
+    torch.testing.assert_close(run(masked, batches), run(compacted, batches), equal_nan=True)
+    assert_same_state(masked, compacted, atol=1e-5)
+    assert masked.state_dict()["recentring.variance"] > 0
