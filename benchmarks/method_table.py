@@ -8,7 +8,9 @@ time on one thread, without decoding or a method's set-up, so other work on the 
 
 import argparse
 import json
+import statistics
 import time
+import timeit
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from pathlib import Path
@@ -24,9 +26,8 @@ from benchmarks.photo_stream import MODEL, gaussian_noise, photo_stream
 NOISE = 0.26
 BATCH_SIZE = 16
 SAMPLES = 1000
-# `rdumb` is `eta` until its first reset, which comes after 1,000 batches.
-SHORTER = {"foa": 160, "memo": 32, "rdumb": 160}
-MASKED_SAMPLES = 32
+SHORTER = {"foa": 160, "memo": 32}
+MASKED_SAMPLES = 96
 SOURCE_SAMPLES = 128
 MODELS = {"vit": MODEL, "resnet": "resnet18.a1_in1k"}
 # On the ViT, `norm` is the source model, and RoTTA has no statistics to move.
@@ -60,7 +61,8 @@ def stream(photos: Path, model: str, noise: float, samples: int, seed: int) -> B
     return [(images.bfloat16(), labels) for images, labels in batches]
 
 
-def make_adapter(photos: Path, run: Run, **options: Any) -> tte.Adapter:
+def make_adapter(photos: Path, run: Run) -> tte.Adapter:
+    options: dict[str, Any] = {}
     if "source" in tte.method_options(run.method):
         options["source"] = stream(photos, run.model, 0.0, SOURCE_SAMPLES, 1)
     return tte.adapt(
@@ -73,13 +75,15 @@ def make_adapter(photos: Path, run: Run, **options: Any) -> tte.Adapter:
     )
 
 
-def measure(photos: Path, run: Run, **options: Any) -> dict[str, Any]:
+def measure(photos: Path, run: Run) -> dict[str, Any]:
     batches = stream(photos, run.model, NOISE, SAMPLES, 0)[: -(-run.samples // BATCH_SIZE)]
-    adapter, first = make_adapter(photos, run, **options), batches[0][0]
+    adapter, first = make_adapter(photos, run), batches[0][0]
     if run.variant == "masked":
         if refusal := adapter.capture_refusal(first[:2]):
             return {"refusal": refusal}
-        adapter(first)  # So short a run must not count the first step's allocations.
+        tent = make_adapter(photos, run._replace(method="tent"))
+        ratios = [seconds(adapter, images) / seconds(tent, images) for images, _ in batches]
+        return {"times_tent": statistics.median(ratios[1:])}  # The first step allocates.
     adapter.predict(first[:1])
     start = time.process_time()
     hits = torch.cat([adapter(images).argmax(1) == labels for images, labels in batches])
@@ -88,6 +92,10 @@ def measure(photos: Path, run: Run, **options: Any) -> dict[str, Any]:
         "hits": "".join(map(str, hits.int().tolist())),
         "stats": vars(adapter.stats),
     }
+
+
+def seconds(adapter: tte.Adapter, images: Tensor) -> float:
+    return timeit.timeit(lambda: adapter(images), timer=time.process_time, number=1)
 
 
 def takes_tte(method: str) -> bool:
@@ -117,17 +125,18 @@ def table(results: dict[Run, dict[str, Any]]) -> Iterator[str]:
         hits = found.get((model, method, variant), {}).get("hits", "")[:samples]
         return f"{100 * hits.count('1') / len(hits):.1f}" if hits else "–"
 
-    def cost(model: str, method: str, variant: str) -> str:
-        milliseconds = found.get((model, method, variant), {}).get("ms_per_image")
-        return f"{milliseconds:,.1f}" if milliseconds else "–"
+    def cost(model: str, method: str, variant: str, figure: str, form: str) -> str:
+        value = found.get((model, method, variant), {}).get(figure)
+        return format(value, form) if value else "–"
 
-    yield "| Model | Method | Samples | Source | Top-1 | with TTE | ms | with TTE | masked |"
+    yield "| Model | Method | Samples | Source | Top-1 | with TTE | ms | with TTE | Masked ÷ Tent |"
     yield "|---|---|--:|--:|--:|--:|--:|--:|--:|"
     for model, method, variant, samples in results:
         if variant == "alone":
             cells = [model, f"`{method}`", f"{samples:,}", top1(model, "source", variant, samples)]
             cells += [top1(model, method, each, samples) for each in ("alone", "tte")]
-            cells += [cost(model, method, each) for each in ("alone", "tte", "masked")]
+            cells += [cost(model, method, v, "ms_per_image", ",.0f") for v in ("alone", "tte")]
+            cells.append(cost(model, method, "masked", "times_tent", ".2f"))
             yield f"| {' | '.join(cells)} |"
 
 
