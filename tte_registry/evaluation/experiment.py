@@ -230,11 +230,8 @@ def _segments(settings: Settings, dataset: Dataset) -> list[Segment]:
 
 def _ensemble(settings: Settings) -> tte.Ensemble | bool:
     options: dict[str, Any] = settings.ensemble_options
-    defaults = asdict(tte.Ensemble())
-    for name, value in options.items():
-        require_choice("ensemble option", name, defaults)
-        if isinstance(defaults[name], bool):  # or the text "off" would count as true
-            require_choice(name, value, (True, False))
+    for name in options:
+        require_choice("ensemble option", name, asdict(tte.Ensemble()))
     if settings.ensemble == "off":
         return False
     return replace(
