@@ -18,6 +18,7 @@ from tte_registry.evaluation.report import formats
 from tte_registry.evaluation.report.collect import collect
 from tte_registry.evaluation.report.page import write_page
 from tte_registry.evaluation.report.tables import Cell, Row, Table
+from tte_registry.evaluation.results import write_json
 from tte_registry.evaluation.sweep import sweep
 
 HOSTILE = r"=1+1 <b>&$\x{a}$_[red]|%"
@@ -130,6 +131,16 @@ def test_a_wide_table_fits_the_terminal_and_loses_nothing():
     printed = console.file.getvalue()
     assert all(f"{i + 0.5} ± 0.7" in printed for i in range(15))
     assert r"[red]\x1b[2J" in printed
+
+
+def test_the_page_gives_the_rate_if_the_result_has_it(corrupted, tmp_path):
+    result, page = evaluate(corrupted, tmp_path, limit=8), tmp_path / "report.html"
+    write_page(page, collect(tmp_path), "title")
+    assert "\nlr: 0.05\n" in page.read_text()
+    del result["lr"]
+    write_json(tmp_path / "result.json", result)
+    write_page(page, collect(tmp_path), "title")
+    assert "\nlr:" not in page.read_text()
 
 
 def test_a_run_without_labels_has_a_report_too(tmp_path):

@@ -229,6 +229,14 @@ def test_a_result_says_how_it_was_made(corrupted, tmp_path):
     assert settings(**result["settings"]).to_json() == result["settings"]
 
 
+@pytest.mark.parametrize(("limit", "rate"), [(None, 0.001 * 8 / 64), (4, 0.001 * 4 / 64)])
+def test_a_result_gives_the_default_rate_that_was_used(corrupted, tmp_path, limit, rate):
+    default = evaluate(corrupted, tmp_path, lr=None, limit=limit)
+    assert (default["settings"]["lr"], default["lr"]) == (None, rate)
+    assert evaluate(corrupted, tmp_path, lr=0.05, limit=limit)["lr"] == 0.05
+    assert evaluate(corrupted, tmp_path, method="source", limit=limit)["lr"] is None
+
+
 def test_a_checkpoint_with_its_architecture_named_or_beside_it(corrupted, tmp_path):
     model = timm.create_model("test_vit", num_classes=3)
     timm.models._hub.save_for_hf(model, tmp_path, safe_serialization=True)

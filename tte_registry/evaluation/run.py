@@ -161,6 +161,14 @@ class _Run:
             )
             tally.window, tally.window_selected = Score(), 0
 
+    def _lr(self) -> float | None:
+        """The rate of the run's largest batch, or None for a method that adapts no weights."""
+        if not self.adapter.settings["adapted_values"]:
+            return None
+        stream = self.experiment.stream
+        longest = max(map(stream.length, stream.segments))
+        return self.adapter.lr_for(min(self.experiment.loader.batch_size, longest))
+
     def result(self) -> dict[str, Any]:
         experiment, tally = self.experiment, self.tally
         return {
@@ -179,6 +187,7 @@ class _Run:
                 for name, score in tally.domains.items()
             },
             "events": tally.events,
+            "lr": self._lr(),
             **experiment.provenance(),
             # JSON has no infinity, so an infinite setting is recorded as text.
             "adapter": json.loads(json.dumps(self.adapter.settings), parse_constant=str),

@@ -16,7 +16,10 @@ from tte_registry.evaluation.report.collect import Report
 from tte_registry.evaluation.report.tables import Row, Table
 from tte_registry.evaluation.results import open_text
 
-_PROVENANCE = ("weights", "preprocessing", "protocol", "data", "adapter", "device", "versions")
+_PROVENANCE = (
+    *("weights", "preprocessing", "protocol", "data"),
+    *("adapter", "lr", "device", "versions"),
+)
 
 
 def write_page(path: Path, report: Report, title: str) -> None:
@@ -37,7 +40,8 @@ def _best(table: Table) -> dict[str, float]:
 
 def _provenance(row: Row) -> str:
     seeds = sorted({result["settings"]["seed"] for result in row.results})
-    details = {"seeds": seeds} | {key: row.results[0][key] for key in _PROVENANCE}
+    first = row.results[0]  # Not every result of format 1 has "lr".
+    details = {"seeds": seeds} | {key: first[key] for key in _PROVENANCE if key in first}
     return "\n".join(f"{k}: {json.dumps(v, ensure_ascii=False)}" for k, v in details.items())
 
 
