@@ -21,7 +21,8 @@ class Recentring:
 
     def observe(self, step: Step, learns: Tensor) -> None:
         weight = 1 - torch.exp(learns * step.count(step.valid) / -MEMORY_SAMPLES)
-        centred = step.logits - step.logits.mean(1, keepdim=True)
+        logits = step.log_probs.clamp_min(-1e4)  # A masked class's square must not overflow.
+        centred = logits - logits.mean(1, keepdim=True)
         self._mean.lerp_(step.mean(centred, step.valid), weight)
         self._variance.lerp_(step.mean(centred.square().mean(1), step.valid), weight)
 
