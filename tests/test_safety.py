@@ -87,6 +87,37 @@ def test_with_nothing_to_gain_the_source_answers_while_the_adapter_learns(execut
     assert not torch.allclose(adapter.export("adapter")(batches[0]), expected[0])
 
 
+@pytest.mark.parametrize(
+    ("trusted", "gain", "share"), [(False, 0.03, 0), (True, 0.02, 0.5), (True, 0.04, 1)]
+)
+def test_the_answer_moves_toward_the_ensemble_with_the_gain(trusted, gain, share):
+    adapter, batch = tte.adapt(mlp(), "tent", lr=0.1), randn(32, 8)
+    source = adapter.state_dict()["weights"]
+    run(adapter, randn(4, 32, 8))
+    state = adapter.state_dict()
+    verdict = {"watch.trusted": torch.tensor(trusted), "watch.gain": torch.tensor(gain)}
+    adapter.load_state_dict(state | verdict)
+
+    exported = adapter.export()
+    moved = tte.adapt(exported, "tent").state_dict()["weights"] - source
+    assert (state["ensemble.weights"] - source).abs().max() > 0.01
+    torch.testing.assert_close(moved, share * (state["ensemble.weights"] - source))
+    torch.testing.assert_close(adapter(batch), exported(batch))
+
+
+@pytest.mark.parametrize("execution", EXECUTIONS)
+@pytest.mark.parametrize("mask", [-torch.inf, torch.finfo().min])
+@pytest.mark.parametrize("classes", [10, 100])
+def test_a_class_that_the_head_masks_harms_no_safeguard(classes, mask, execution):
+    model = mlp(classes)
+    model[-1].bias.data[2] = mask
+    adapter = tte.adapt(model, "tent", execution=execution)
+    logits = run(adapter, randn(8, 32, 8))
+    assert not logits.softmax(2)[..., 2].any()
+    assert not any(tensor.isnan().any() for tensor in adapter.state_dict().values())
+    assert (adapter.stats.skips, adapter.stats.invalid_samples) == (0, 0)
+
+
 @pytest.mark.parametrize("single_pass", [False, True])
 @pytest.mark.parametrize("batch_size", [3, 32])
 def test_a_collapse_is_rolled_back_and_slows_the_adapter(batch_size, single_pass):

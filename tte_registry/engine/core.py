@@ -84,7 +84,7 @@ class Engine:
         averaged = self._ensembling.weights if self._ensembling else None
         if averaged is None or self.settings.episodic:
             return self.weights
-        return averaged.where(self.watch.serving, self.network.source) if self.watch else averaged
+        return self.network.source.lerp(averaged, self.watch.share) if self.watch else averaged
 
     @property
     def predicting_statistics(self) -> Tensor | None:

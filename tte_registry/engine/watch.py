@@ -23,7 +23,7 @@ EVERY = 8
 GAIN_SAMPLES = 256
 CREDIT_PER_CHANGE = 0.05  # The probabilities understate what a changed label is worth.
 LEAST_GAIN = 0.01
-MOST_GAIN = 0.04  # Any more would keep trust alive long after the stream has changed.
+FULL_GAIN = 0.04  # Any more would keep trust alive long after the stream has changed.
 
 # The crowding: each class's votes beyond an even share and a multiple of the source's votes.
 CROWDING_SAMPLES = 512
@@ -63,24 +63,30 @@ class Watch:
         self._crowding = self._state.zeros("watch.crowding", 2, num_classes)
 
     @property
-    def serving(self) -> Tensor:
-        """Whether the adapted weights answer. At first they do: they have hardly moved."""
-        return self.trusted | (self._meters["samples"] < GRACE_SAMPLES) | (not self.can_fall_back)
+    def share(self) -> Tensor:
+        """How far the weights that answer lie from the source's toward the ensemble's: 0 to 1.
+
+        Part of the way keeps most of a gain and almost none of a loss, so it grows with the
+        evidence. At first it is 1, as the ensemble has hardly moved.
+        """
+        exempt = (self._meters["samples"] < GRACE_SAMPLES) | (not self.can_fall_back)
+        return torch.where(exempt, 1.0, self.trusted * self._gain / FULL_GAIN)
 
     def is_due(self, steps: int, batch_size: int) -> bool:
         """Small batches meet the source on some steps only, to keep to one sample in `EVERY`."""
         return steps % _period(batch_size) == 0
 
     def teacher(self, adapter: Step, predictor: Step) -> Step:
-        """While the source answers, the adapter teaches itself: the source would hold it back."""
+        """As far as the source answers, the adapter teaches itself, so as not to be held back."""
         teacher = Step(predictor._context, predictor._request)
         teacher._pass, teacher.valid = predictor._pass, predictor.valid
-        teacher._output = torch.where(self.serving, predictor._output, adapter._output)
+        logits = adapter._output.lerp(predictor._output, self.share)
+        teacher._output = logits.nan_to_num_(-math.inf, neginf=-math.inf)  # For a masked class.
         return teacher
 
     def judge(self, adapter: Step, predictor: Step, *, due: bool) -> Tensor:
         """Weigh one batch, and say whether to roll back. `adapter` is a pass without dropout."""
-        context, serving = adapter._context, self.serving
+        context, serving = adapter._context, self.share > 0
         batch_size = context.place.batch_size
         self._gain *= math.exp(-batch_size / GAIN_SAMPLES)
         self._crowding *= math.exp(-batch_size / CROWDING_SAMPLES)
@@ -90,7 +96,7 @@ class Watch:
         if due and context.may_hold(serving):
             stands_for = batch_size * _period(batch_size) / math.ceil(batch_size / EVERY)
             self._weigh(adapter, *_ask_source(adapter), serving * stands_for)
-        self._gain.clamp_(-MOST_GAIN, MOST_GAIN)
+        self._gain.clamp_(-FULL_GAIN, FULL_GAIN)
         counted, weighted = self._crowding.clamp_(min=0).amax(1)
 
         # A slower adapter takes longer to show its faults, so its trial lasts longer.
