@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from tte_registry.engine.batch import Batch
 from tte_registry.errors import TTEError
@@ -78,7 +79,9 @@ def find_signature(
                 isinstance(module, HEAD_TYPES)
                 and logits.ndim == 2
                 and module.weight[0].numel() == features[0].numel()
+                and called.count(module) == 1
                 and _same_values(logits, output)
+                and _is_one_product(module, features, output)
             )
             return Signature(*shapes, head=names[module], feature_shape=width, linear_head=linear)
     if head is not None:
@@ -99,6 +102,16 @@ def _trace(model: nn.Module, batch: Batch, layer: nn.Module) -> tuple[Tensor, Te
     with torch.enable_grad(), layer.register_forward_hook(mark):
         logits = logits_of(batch.map(torch.clone).call(model))
     return calls[-1] if calls and logits.requires_grad else None
+
+
+@torch.no_grad()
+def _is_one_product(layer: Any, features: Tensor, output: Tensor) -> bool:
+    """A subclass or a hook may do more, such as scale. The margin allows for half precision."""
+    if output.is_meta:
+        return True
+    product = F.linear(features.flatten(1).to(layer.weight), layer.weight.flatten(1), layer.bias)
+    margin = 0.02 * product.abs().nanmedian().nan_to_num().item()
+    return torch.allclose(output.flatten(1).to(product), product, rtol=0.02, atol=margin)
 
 
 def _same_values(logits: Tensor, output: Tensor) -> bool:
