@@ -13,7 +13,8 @@ from tte_registry.engine.hooks import Expect
 
 def learning_model(engine: Engine) -> nn.Module:
     model = copy.deepcopy(engine.network.plain)
-    _fill(model, engine, engine.weights, engine.statistics)
+    _set_statistics(model, engine.statistics)
+    _set_weights(model, engine, engine.weights)
     return model
 
 
@@ -21,8 +22,9 @@ def predicting_model(engine: Engine) -> nn.Module:
     model, weights = copy.deepcopy(engine.network.plain), engine.predicting_weights
     if engine.signature is None:  # No method has been set up, and nothing was learnt.
         return model
+    _set_statistics(model, engine.predicting_statistics)
     own = engine.hooks.first("tte_export", Expect(weights.shape), model=model)
-    _fill(model, engine, weights if own is None else own, engine.predicting_statistics)
+    _set_weights(model, engine, weights if own is None else own)
     if (bias := engine.predicting_bias) is not None:
         assert engine.signature.head is not None
         head: Any = model.get_submodule(engine.signature.head)
@@ -30,10 +32,13 @@ def predicting_model(engine: Engine) -> nn.Module:
     return model
 
 
-def _fill(model: nn.Module, engine: Engine, weights: Tensor, statistics: Tensor | None) -> None:
+def _set_weights(model: nn.Module, engine: Engine, weights: Tensor) -> None:
     adapted = engine.network.flat
     for name, value in zip(adapted.names, adapted.views(weights), strict=True):
         model.get_parameter(name).copy_(value)
+
+
+def _set_statistics(model: nn.Module, statistics: Tensor | None) -> None:
     if statistics is not None:
         stored = stored_statistics(model)
         torch._foreach_copy_(stored, statistics.split([len(tensor) for tensor in stored]))
