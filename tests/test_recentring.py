@@ -21,6 +21,16 @@ def even_model(classes=100, bias=True):
     return model.eval()
 
 
+def with_temperature(model):
+    model[1].register_forward_hook(lambda head, args, logits: logits / 2)
+    return model
+
+
+def head_used_twice():
+    model = even_model()
+    return nn.Sequential(model, nn.Linear(100, 32), model)
+
+
 def frozen(model, method="tent", ensemble=UNWATCHED, **settings):
     return tte.adapt(model, method, lr=0.0, ensemble=ensemble, **settings)
 
@@ -55,6 +65,21 @@ def test_a_stream_of_one_class_keeps_its_logits():
     torch.testing.assert_close(run(frozen(model), batches), model(batches))
 
 
+def test_one_wild_row_does_not_spoil_later_answers():
+    model, batches = even_model(), BATCHES.clone()
+    model[0] = nn.BatchNorm1d(32).eval()
+    batches[5, 0] *= 255
+    calm, shaken = (run(frozen(model, norm_stats="source"), b)[6:] for b in (BATCHES, batches))
+    assert (calm.argmax(2) == shaken.argmax(2)).float().mean() > 0.95
+
+
+def test_a_class_that_the_head_holds_down_is_lifted_by_one_deviation_at_most():
+    model = even_model(1000)
+    model[1].bias.data[0] = -15
+    lift = (run(frozen(model), BATCHES) - model(BATCHES))[..., 0]
+    assert 0 < lift.max() < 3.1
+
+
 def test_the_source_s_answers_are_left_alone():
     model = even_model()
     torch.testing.assert_close(run(frozen(model, ensemble=True), BATCHES), model(BATCHES))
@@ -66,6 +91,8 @@ def test_the_source_s_answers_are_left_alone():
         (even_model(99), {}),
         (even_model(bias=False), {}),
         (nn.Sequential(even_model(), nn.LogSoftmax(1)), {}),
+        (with_temperature(even_model()), {}),
+        (head_used_twice(), {}),
         (even_model(), {"episodic": True}),
         (even_model(), {"method": "tent+lame"}),
         (even_model(), {"ensemble": tte.Ensemble(watch=False, recentre=False)}),

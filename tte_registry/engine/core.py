@@ -130,7 +130,7 @@ class Engine:
         self.signature = signature
 
     def _recentres(self, signature: Signature) -> bool:
-        """Only where the head has a bias, through which `export` can give the same logits."""
+        """Not if a method corrects the logits, or `export` has no bias to give the same ones."""
         ensemble = self.settings.ensemble
         return (
             ensemble is not None

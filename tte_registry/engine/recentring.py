@@ -12,6 +12,7 @@ from tte_registry.engine.step import Step
 
 MEMORY_SAMPLES = 128
 LARGEST_BIAS = 0.25  # As a share of the logits' variance over classes.
+LOWEST_LOG_PROBABILITY = -30.0  # Bounds the pull of one wild row, or of a masked class.
 
 
 class Recentring:
@@ -21,7 +22,7 @@ class Recentring:
 
     def observe(self, step: Step, learns: Tensor) -> None:
         weight = 1 - torch.exp(learns * step.count(step.valid) / -MEMORY_SAMPLES)
-        logits = step.log_probs.clamp_min(-1e4)  # A masked class's square must not overflow.
+        logits = step.log_probs.clamp_min(LOWEST_LOG_PROBABILITY)
         centred = logits - logits.mean(1, keepdim=True)
         self._mean.lerp_(step.mean(centred, step.valid), weight)
         self._variance.lerp_(step.mean(centred.square().mean(1), step.valid), weight)
@@ -29,4 +30,5 @@ class Recentring:
     def bias(self) -> Tensor:
         """[K]. It fades to nothing as the mean's share of the variance nears `LARGEST_BIAS`."""
         share = self._mean.square().mean() / self._variance.clamp_min(1e-30)
-        return self._mean * (1 - share / LARGEST_BIAS).clamp_min(0)
+        bias = self._mean * (1 - share / LARGEST_BIAS).clamp_min(0)
+        return bias.clamp_min(-self._variance.sqrt())  # A class that the head holds down stays so.

@@ -81,7 +81,7 @@ class Watch:
         teacher = Step(predictor._context, predictor._request)
         teacher._pass, teacher.valid = predictor._pass, predictor.valid
         logits = adapter._output.lerp(predictor._output, self.share)
-        teacher._output = logits.nan_to_num_(-math.inf, neginf=-math.inf)  # For a masked class.
+        teacher._output = logits.nan_to_num_(nan=-math.inf, neginf=-math.inf)  # A masked class.
         return teacher
 
     def judge(self, adapter: Step, predictor: Step, *, due: bool) -> Tensor:
