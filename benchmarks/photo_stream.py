@@ -6,7 +6,7 @@ PHOTOS holds one folder of images per ImageNet class, named by WordNet id.
 """
 
 import argparse
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from itertools import count, islice
 from pathlib import Path
 
@@ -75,6 +75,7 @@ def photo_stream(
     samples: int = 3000,
     batch_size: int = 16,
     seed: int = 0,
+    classes: Container[int] = range(1000),
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield normalised (images, labels) for a timm model: shuffled passes, freshly corrupted.
 
@@ -84,7 +85,7 @@ def photo_stream(
     config = timm.data.resolve_model_data_config(model)
     preprocessing = Preprocessing(**config)
     label_of = {wnid: label for label, wnid in enumerate(ImageNetInfo().label_names())}
-    paths = sorted(Path(folder).glob("n*/*"))
+    paths = sorted(path for path in folder.glob("n*/*") if label_of[path.parent.name] in classes)
     if not paths:
         raise FileNotFoundError(f"{folder} has no images in folders named by WordNet id")
 

@@ -3,16 +3,17 @@
     python -m benchmarks.safety PHOTOS --precision bf16 --parts digits noise
 
 PHOTOS holds one folder of images per ImageNet class, named by WordNet id. The safeguards were
-tuned on other seeds than this benchmark's: 0 for the photos, and 0, 1 and 101 to 103 for digits.
+tuned on seeds under 300, and this benchmark uses others.
 """
 
 import argparse
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
@@ -25,10 +26,10 @@ from tte_registry.data.digits import DIGIT_STREAMS, train_digit_network
 from tte_registry.engine.network import Precision
 
 BATCH_NORM_MODEL = "resnet18.a1_in1k"
-DIGIT_SEEDS = (201, 202, 203)
-PHOTO_SEED = 101
+SEEDS = (301, 302, 303)
 STRETCH = 1000
 RUN_LENGTH = 100
+NARROW = {"118 breeds of dog": range(151, 269), "20 classes": range(0, 1000, 50)}
 
 Batches = Iterable[tuple[Tensor, Tensor]]
 Variants = Mapping[str, Callable[..., tte.Ensemble]]
@@ -40,6 +41,9 @@ ABLATION: Variants = {
     "no watch": partial(tte.Ensemble, watch=False),
     "single pass": partial(tte.Ensemble, single_pass=True),
 }
+# These two differ from the default only among many classes.
+UNCENTRED: Variants = {"no recentring": partial(tte.Ensemble, recentre=False)}
+LONG_MEMORY: Variants = {"long bias memory": partial(tte.Ensemble, bias_momentum=0.99)}
 
 
 def race(title: str, adapters: Mapping[str, tte.Adapter], batches: Batches) -> dict[str, Tensor]:
@@ -56,7 +60,7 @@ def race(title: str, adapters: Mapping[str, tte.Adapter], batches: Batches) -> d
     for name, adapter in adapters.items():
         stats = adapter.stats
         print(
-            f"  {name:<16}{scores[name].mean():5.1f}%{seconds[name]:7.1f} CPU s"
+            f"  {name:<22}{scores[name].mean():5.1f}%{seconds[name]:7.1f} CPU s"
             f"{stats.rollbacks:4} roll-backs{stats.source_samples / stats.samples:6.0%} by source",
             flush=True,
         )
@@ -112,23 +116,30 @@ class Benchmark:
     photos: Path
     precision: Precision
     methods: list[str]
+    seed: int = SEEDS[0]
 
     def digits(self) -> None:
-        scores = digit_scores(MAIN, DIGIT_SEEDS)
+        scores = digit_scores(MAIN, SEEDS)
         gaps = scores["default"] - scores["source"]
         check("the worst stream against the source", gaps.min(), -1)
         check("the mean against the source", gaps.mean(), 5)
         check("the mean against published", (scores["default"] - scores["published"]).mean(), 10)
 
-    def ablation(self) -> None:
-        digit_scores(ABLATION, DIGIT_SEEDS[:1])
+    def digit_ablation(self) -> None:
+        digit_scores(ABLATION, SEEDS)
 
     def noise(self) -> None:
-        scores = self._provoked("noise 0.26", MAIN, self._stream(gaussian_noise(0.26)))
+        runs = [replace(self, seed=seed)._noisy(0.26, MAIN) for seed in SEEDS]
         for method in self.methods:
-            gaps = scores[f"{method} default"] - scores[f"{method} published"]
+            gaps = torch.cat(
+                [run[f"{method} default"] - run[f"{method} published"] for run in runs]
+            )
             error = gaps.std() / len(gaps) ** 0.5
             check(f"{method} against published (standard error {error:.2f})", gaps.mean(), 0)
+
+    def photo_ablation(self) -> None:
+        for noise in (0.26, 0.38):
+            self._noisy(noise, {**ABLATION, **UNCENTRED, **LONG_MEMORY})
 
     def heavy_noise(self) -> None:
         for method, gaps in self._gaps("noise 0.38", self._stream(gaussian_noise(0.38))).items():
@@ -139,6 +150,12 @@ class Benchmark:
 
     def changing(self) -> None:
         self._check_stretches("ten shifts in turn", self._stream(CHANGING, samples=20_000))
+
+    def changing_ablation(self) -> None:
+        variants = {"default": tte.Ensemble} | {k: ABLATION[k] for k in ("no anchor", "no watch")}
+        scores = self._provoked("ten shifts", variants, self._stream(CHANGING, samples=10_000))
+        for name, score in scores.items():
+            print(f"  {name:<22}worst stretch {worst_stretch(score - scores['source']):+.1f}")
 
     def defaults(self) -> None:
         for model in (MODEL, BATCH_NORM_MODEL):
@@ -158,6 +175,16 @@ class Benchmark:
         """Adaptation rightly lifts one class at a time here, so a roll-back is a false alarm."""
         self._provoked("noise 0.18, in runs", MAIN, self._runs(0.18, MODEL, 24, 16))
 
+    def narrow(self) -> None:
+        """Here the mean logit is partly the truth, which recentring may take away."""
+        for title, classes in NARROW.items():
+            batches = self._stream(gaussian_noise(0.26), samples=1500, classes=classes)
+            self._provoked(f"noise 0.26, {title}", {"default": tte.Ensemble, **UNCENTRED}, batches)
+
+    def _noisy(self, noise: float, variants: Variants) -> dict[str, Tensor]:
+        batches = self._stream(gaussian_noise(noise))
+        return self._provoked(f"noise {noise}, seed {self.seed}", variants, batches)
+
     def _runs(self, noise: float, model: str, runs: int, batch_size: int) -> Batches:
         def views(photo: Tensor, generator: torch.Generator) -> Tensor:
             return gaussian_noise(noise)(random_crops(photo, generator), generator)
@@ -167,12 +194,12 @@ class Benchmark:
         return zip(rows[0].split(batch_size), rows[1].split(batch_size), strict=True)
 
     def _stream(
-        self, shift: Corruption | Sequence[Corruption], model: str = MODEL, **options: int
+        self, shift: Corruption | Sequence[Corruption], model: str = MODEL, **options: Any
     ) -> Batches:
-        return photo_stream(self.photos, pretrained(model), shift, seed=PHOTO_SEED, **options)
+        return photo_stream(self.photos, pretrained(model), shift, seed=self.seed, **options)
 
     def _adapt(self, model: str, method: str, **options: object) -> tte.Adapter:
-        settings: dict = {"seed": PHOTO_SEED, "precision": self.precision, **options}
+        settings: dict = {"seed": self.seed, "precision": self.precision, **options}
         return tte.adapt(pretrained(model), method, **settings)
 
     def _provoked(self, title: str, variants: Variants, batches: Batches) -> dict[str, Tensor]:
