@@ -47,7 +47,7 @@ class CoTTA(tte.Method):
     @tte.hookimpl
     def tte_setup(self, setup: tte.Setup) -> None:
         if self.confidence_threshold > 0:
-            augment.require_images(setup, self.transform, "cotta")
+            augment.set_up_views(setup, self.transform, "cotta")
         self.teacher.set_up(setup)
 
     @tte.hookimpl

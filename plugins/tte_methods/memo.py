@@ -42,7 +42,7 @@ class MEMO(tte.Method):
 
     @tte.hookimpl
     def tte_setup(self, setup: tte.Setup) -> None:
-        augment.require_images(setup, self.transform, "memo")
+        augment.set_up_views(setup, self.transform, "memo")
 
     @tte.hookimpl
     def tte_step(self, step: tte.Step, weights: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ class ROID(tte.Method):
     @tte.hookimpl
     def tte_setup(self, setup: tte.Setup) -> None:
         if self.consistency:
-            augment.require_images(setup, self.transform, type(self).__name__.lower())
+            augment.set_up_views(setup, self.transform, type(self).__name__.lower())
         self.register_buffer("mean_probs", torch.ones(setup.num_classes) / setup.num_classes)
 
     @tte.hookimpl

@@ -41,7 +41,7 @@ class RoTTA(tte.Method):
 
     @tte.hookimpl
     def tte_setup(self, setup: tte.Setup) -> None:
-        augment.require_images(setup, self.transform, "rotta")
+        augment.set_up_views(setup, self.transform, "rotta")
         self.teacher.set_up(setup)
         self.bank = MemoryBank(self.bank_size, setup.input_shape, setup.num_classes)
         self.norm.attach(setup.model)

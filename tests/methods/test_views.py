@@ -1,5 +1,8 @@
 """The random views work on normalised images of any shape."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -117,3 +120,15 @@ def test_a_blank_image_stays_blank(view):
     blank = torch.full((1, 3, 8, 8), -1.5)
 
     torch.testing.assert_close(drawn(view, blank), blank, atol=1e-3, rtol=0)
+
+
+def test_the_first_view_of_a_process_can_be_captured():
+    program = """
+import sys, torch, tte_registry as tte
+from torch import nn
+model = nn.Sequential(nn.GroupNorm(1, 3), nn.Flatten(), nn.Linear(48, 5))
+adapter = tte.adapt(model, "roid")
+assert "torchvision" not in sys.modules
+sys.exit(adapter.capture_refusal(torch.ones(2, 3, 4, 4)))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

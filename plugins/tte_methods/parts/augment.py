@@ -6,6 +6,7 @@ takes seconds and most methods have no use for it.
 """
 
 from collections.abc import Callable
+from importlib import import_module
 
 import torch
 from torch import Tensor
@@ -18,14 +19,18 @@ View = Callable[[tte.Step, Tensor], Tensor]
 """One random view of a batch, which follows from the adapter's seed."""
 
 
-def require_images(setup: tte.Setup, transform: Transform | None, method: str) -> None:
+def set_up_views(setup: tte.Setup, transform: Transform | None, method: str) -> None:
     """The built-in views need images, and move their pixels."""
-    if transform is None and (len(setup.input_shape) != 3 or setup.dense):
+    if transform is not None:
+        return
+    if len(setup.input_shape) != 3 or setup.dense:
         found = "the output is dense" if setup.dense else f"a sample is {list(setup.input_shape)}"
         raise tte.TTEError(
             f"{method} augments images [C, H, W] that have one label each, and {found}; "
             "give it a transform= that suits your data"
         )
+    # The import runs operators. Inside the first step, they would make it look uncapturable.
+    import_module("torchvision.transforms.v2")
 
 
 def view(step: tte.Step, inputs: Tensor, transform: Transform | None, built_in: View) -> Tensor:
