@@ -153,9 +153,11 @@ class Benchmark:
 
     def changing_ablation(self) -> None:
         variants = {"default": tte.Ensemble} | {k: ABLATION[k] for k in ("no anchor", "no watch")}
-        scores = self._provoked("ten shifts", variants, self._stream(CHANGING, samples=10_000))
-        for name, score in scores.items():
-            print(f"  {name:<22}worst stretch {worst_stretch(score - scores['source']):+.1f}")
+        self._print_stretches(variants, samples=10_000)
+
+    def unanchored(self) -> None:
+        """The stream of `changing`, on which a drift has time to build up."""
+        self._print_stretches({"no anchor": ABLATION["no anchor"]}, samples=20_000)
 
     def defaults(self) -> None:
         for model in (MODEL, BATCH_NORM_MODEL):
@@ -219,6 +221,12 @@ class Benchmark:
         for method, gaps in self._gaps(title, batches).items():
             print(f"  {method} by stretch:", *(f"{g.mean():+.1f}" for g in gaps.split(STRETCH)))
             check(f"{method}'s worst stretch against the source", worst_stretch(gaps), -1)
+
+    def _print_stretches(self, variants: Variants, samples: int) -> None:
+        batches = self._stream(CHANGING, samples=samples)
+        scores = self._provoked(f"ten shifts in {samples:,} samples", variants, batches)
+        for name, score in scores.items():
+            print(f"  {name:<22}worst stretch {worst_stretch(score - scores['source']):+.1f}")
 
     def _check_defaults(self, title: str, model: str, batches: Batches, least: float) -> None:
         adapters = {name: self._adapt(model, name) for name in ("source", *self.methods)}
