@@ -108,6 +108,8 @@ def planned_runs(methods: list[str]) -> Iterator[Run]:
     yield from (Run("vit", each, "alone", SHORTER.get(each, SAMPLES)) for each in on_vit)
     yield from (Run("vit", each, "masked", MASKED_SAMPLES) for each in on_vit)
     yield from (Run("resnet", each, "alone", SAMPLES) for each in RESNET_METHODS if each in methods)
+    if "norm" in methods:
+        yield Run("resnet", "norm", "masked", MASKED_SAMPLES)
     for method in filter(takes_tte, on_vit):
         yield Run("vit", method, "tte", SHORTER.get(method, SAMPLES))
 
