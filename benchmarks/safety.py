@@ -24,6 +24,7 @@ import tte_registry as tte
 from benchmarks.photo_stream import CHANGING, MODEL, Corruption, gaussian_noise, photo_stream
 from tte_registry.data.digits import DIGIT_STREAMS, train_digit_network
 from tte_registry.engine.network import Precision
+from tte_registry.ensemble import PUBLISHED_BIAS_MOMENTUM
 
 BATCH_NORM_MODEL = "resnet18.a1_in1k"
 SEEDS = (301, 302, 303)
@@ -43,7 +44,9 @@ ABLATION: Variants = {
 }
 # These two differ from the default only among many classes.
 UNCENTRED: Variants = {"no recentring": partial(tte.Ensemble, recentre=False)}
-LONG_MEMORY: Variants = {"long bias memory": partial(tte.Ensemble, bias_momentum=0.99)}
+LONG_MEMORY: Variants = {
+    "long bias memory": partial(tte.Ensemble, bias_momentum=PUBLISHED_BIAS_MOMENTUM)
+}
 
 
 def race(title: str, adapters: Mapping[str, tte.Adapter], batches: Batches) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from tte_registry.engine.step import Step
 
 MEMORY_SAMPLES = 128
 LARGEST_BIAS = 0.25  # As a share of the logits' variance over classes.
-LOWEST_LOG_PROBABILITY = -30.0  # Bounds the pull of one wild row, or of a masked class.
+LOG_PROBABILITY_FLOOR = -30.0  # Bounds the pull of one wild row, or of a masked class.
 
 
 class Recentring:
@@ -22,7 +22,7 @@ class Recentring:
 
     def observe(self, step: Step, learns: Tensor) -> None:
         weight = 1 - torch.exp(learns * step.count(step.valid) / -MEMORY_SAMPLES)
-        logits = step.log_probs.clamp_min(LOWEST_LOG_PROBABILITY)
+        logits = step.log_probs.clamp_min(LOG_PROBABILITY_FLOOR)
         centred = logits - logits.mean(1, keepdim=True)
         self._mean.lerp_(step.mean(centred, step.valid), weight)
         self._variance.lerp_(step.mean(centred.square().mean(1), step.valid), weight)
