@@ -45,10 +45,10 @@ class MethodHooks:
     """Implemented by a `Method`. At most one method may implement a `firstresult` hook."""
 
     @hookspec
-    def tte_parameters(self, layers: Layers) -> Sequence[str] | None:
+    def tte_parameters(self, layers: Layers) -> Sequence[str] | Mapping[str, float] | None:
         """Once: the names of the parameters to adapt; by default `layers.norm`.
 
-        Several answers are intersected.
+        A mapping gives each its multiple of the learning rate. Several answers are intersected.
         """
 
     @hookspec

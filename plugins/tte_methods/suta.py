@@ -8,7 +8,9 @@ import tte_registry as tte
 from tte_methods.parts.logits import log_probs
 from tte_methods.parts.options import Count, Fraction, Positive
 
-FRONT_END = ("feature_extractor.", "feature_projection.")
+# Multiples of the rate. The authors' code hands its optimizer a parameter once for each of the
+# front end's nested modules that holds it, so their results come from that many times the rate.
+FRONT_END = {"feature_extractor.": 4, "feature_projection.": 2}
 
 
 class SUTA(tte.Method):
@@ -32,8 +34,9 @@ class SUTA(tte.Method):
         self.blank = blank
 
     @tte.hookimpl
-    def tte_parameters(self, layers: tte.Layers) -> list[str]:
-        return [*layers.norm, *(name for name in layers.all if any(p in name for p in FRONT_END))]
+    def tte_parameters(self, layers: tte.Layers) -> dict[str, float]:
+        front = {n: times for part, times in FRONT_END.items() for n in layers.all if part in n}
+        return dict.fromkeys(layers.norm, 1.0) | front
 
     @tte.hookimpl
     def tte_optimizer(self) -> tte.Adam:

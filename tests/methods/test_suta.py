@@ -14,9 +14,14 @@ LR = 0.003
 
 def plain_suta(model, wave, steps):
     model = copy.deepcopy(model)
-    parts = ("layer_norm", "feature_extractor", "feature_projection")
-    learning = [p for name, p in model.named_parameters() if any(part in name for part in parts)]
-    optimizer = torch.optim.AdamW(learning, LR, weight_decay=0)
+    trunk = model.wav2vec2
+    norms = [p for name, p in trunk.encoder.named_parameters() if "layer_norm" in name]
+    groups = [
+        {"params": norms},
+        {"params": trunk.feature_projection.parameters(), "lr": 2 * LR},
+        {"params": trunk.feature_extractor.parameters(), "lr": 4 * LR},
+    ]
+    optimizer = torch.optim.AdamW(groups, LR, weight_decay=0)
     for _ in range(steps):
         logits = model(wave[None]).logits[0]
         probs = (logits / 2.5).softmax(1)

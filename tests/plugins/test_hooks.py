@@ -89,12 +89,25 @@ def test_in_a_combination_the_part_that_errs_is_named():
     [
         ("tte_statistics", 2, "Mine.tte_statistics must be a number from 0 to 1"),
         ("tte_parameters", "1.weight", "Mine.tte_parameters must return a sequence of names"),
+        ("tte_parameters", {"1.weight": -1}, "'1.weight' in Mine.tte_parameters must be a number"),
         ("tte_optimizer", "adam", "Mine.tte_optimizer must return a tte.SGD or a tte.Adam"),
     ],
 )
 def test_a_wrong_setting_is_refused(hook, answer, message):
     with pytest.raises(tte.TTEError, match=message):
         first_step(mine(**{hook: tte.hookimpl(lambda self: answer)}))
+
+
+def test_a_parameter_learns_at_its_multiple_of_the_rate():
+    def moved(answer):
+        adapter = first_step(mine(tte_parameters=tte.hookimpl(lambda self: answer)), lr=0.1)
+        learnt, source = adapter.export()[1], mlp()[1]
+        return learnt.weight - source.weight, learnt.bias - source.bias
+
+    scale, shift = moved(["1.weight", "1.bias"])
+
+    assert shift.abs().max() > 1e-3
+    torch.testing.assert_close(moved({"1.weight": 1, "1.bias": 3}), (scale, 3 * shift))
 
 
 def test_hooks_run_in_the_order_of_definition():

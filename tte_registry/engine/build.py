@@ -1,7 +1,8 @@
 """From what the user asked for to an engine: each choice checked, and each default filled in."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from math import prod
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from pydantic import NonNegativeFloat
@@ -77,7 +78,8 @@ def build_engine(
         names = method_parameters(hooks, layers)
     else:
         choices = [parameters] if isinstance(parameters, Choice) else parameters
-        names = choose_parameters(plain, [twins.get(id(choice), choice) for choice in choices])
+        picked = choose_parameters(plain, [twins.get(id(choice), choice) for choice in choices])
+        names = dict.fromkeys(picked, 1.0)
     asked = Ensemble.paper() if ensemble == "paper" else ensemble
     chosen = choose_ensemble(asked, hooks, layers, has_logits=has_logits)
     published = asked is False or (isinstance(asked, Ensemble) and not asked.remember)
@@ -105,6 +107,7 @@ def build_engine(
         precision=precision,
         compile=compile,
     )
+    hooks.own.follow([(plain.get_parameter(n).numel(), names[n]) for n in network.flat.names])
     try:
         resolve_backend(settings.backend, network.device)
     except (ValueError, RuntimeError) as error:
@@ -170,8 +173,8 @@ def choose_optimizer(hooks: Hooks, layers: Layers, *, ensemble: bool) -> SGD | A
     return replace(optimizer, double_at_batch_one=True) if doubled else optimizer
 
 
-def method_parameters(hooks: Hooks, layers: Layers) -> set[str]:
-    """The names of the parameters that the method adapts, when the user names none."""
+def method_parameters(hooks: Hooks, layers: Layers) -> dict[str, float]:
+    """Those that the method adapts when the user names none, each with its multiple of the rate."""
     if not (hooks.has_loss or hooks.owns_step):
         for hook in ("tte_select", "tte_weight", "tte_refine", "tte_update", "tte_reset"):
             if hooks.has(hook):
@@ -180,19 +183,22 @@ def method_parameters(hooks: Hooks, layers: Layers) -> set[str]:
                     "with a method that has one, such as tent; without a loss, change buffers in "
                     "tte_observe"
                 )
-        return set()
-    answers = [set(answer) for answer in hooks.answers("tte_parameters", layers=layers)]
-    names = set.intersection(*answers) if answers else set(layers.norm)
+        return {}
+    answers = [
+        answer if isinstance(answer, Mapping) else dict.fromkeys(answer, 1.0)
+        for answer in hooks.answers("tte_parameters", layers=layers)
+    ]
+    names = set.intersection(*map(set, answers or [layers.norm]))
     if unknown := sorted(names - set(layers.all)):
         raise TTEError(f"{hooks.name}.tte_parameters names {unknown[0]!r}, which the model lacks")
     # A method that asks for none may have parameters of its own.
-    if not names and not (layers.norm and set() in answers) and (hooks.has_loss or not answers):
+    if not names and not (layers.norm and {} in answers) and (hooks.has_loss or not answers):
         cause = "its parts share none" if layers.norm else "the model has no norm layer with any"
         raise TTEError(
             f"{hooks.name} has no parameters to adapt: {cause}; "
             'choose some with parameters=, such as parameters="*.bias"'
         )
-    return names
+    return {name: prod(answer[name] for answer in answers) for name in names}
 
 
 def name_of_head(model: nn.Module, head: str | nn.Module | None) -> str | None:

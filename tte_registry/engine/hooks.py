@@ -182,6 +182,9 @@ def _check_setting(name: str, hook: str, answer: object) -> None:
         require_between(f"the answer of {name}.{hook}", answer, 0, 1)
     if hook == "tte_parameters" and (isinstance(answer, str) or not isinstance(answer, Iterable)):
         raise TTEError(f"{name}.{hook} must return a sequence of names, but returned {answer!r}")
+    if hook == "tte_parameters" and isinstance(answer, Mapping):
+        for parameter, factor in answer.items():
+            require_between(f"the factor of {parameter!r} in {name}.{hook}", factor, 0, 10_000)
 
 
 def _fits(shape: Sequence[int], expected: Sequence[int]) -> bool:

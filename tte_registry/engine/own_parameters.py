@@ -30,12 +30,18 @@ class OwnParameters:
 
     def __init__(self) -> None:
         self.parameters: list[nn.Parameter] = []
-        self.groups = [Group(slice(None), 1.0)]
+        self.groups = _groups([])
+        self._of_model: list[tuple[int, float]] = []
         self._start = 0
         self._slots: list[tuple[nn.Module, str, int]] = []
 
     def __bool__(self) -> bool:
         return bool(self.parameters)
+
+    def follow(self, sizes_and_factors: Sequence[tuple[int, float]]) -> None:
+        """The model's adapted parameters, which come first, each with its multiple of the rate."""
+        self._of_model = list(sizes_and_factors)
+        self.groups = _groups(self._of_model)
 
     def append_to(self, source: Tensor, methods: Sequence[Method]) -> Tensor:
         """The model's `source` weights, and after them the parameters that require a gradient."""
@@ -55,7 +61,7 @@ class OwnParameters:
             for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
             if parameter in places
         ]
-        self.groups = _groups([(len(source), 1.0), *((p.numel(), f) for p, f in factors.items())])
+        self.groups = _groups([*self._of_model, *((p.numel(), f) for p, f in factors.items())])
         return flatten([source, *(p.to(source.device) for p in factors)], source.device)
 
     def live_in(self, weights: Tensor) -> None:
@@ -116,4 +122,4 @@ def _groups(sizes_and_factors: Sequence[tuple[int, float]]) -> list[Group]:
     for factor, run in groupby(filter(itemgetter(0), sizes_and_factors), key=itemgetter(1)):
         start, end = end, end + sum(size for size, _ in run)
         groups.append(Group(slice(start, end), factor))
-    return groups
+    return groups or [Group(slice(None), 1.0)]
