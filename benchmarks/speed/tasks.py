@@ -2,13 +2,11 @@
 
     python -m benchmarks.speed.tasks [TASK ...]
 
-The models are random, and a few layers deep. The two sides take turns, and the time is the
-process's own, so that other work on the machine counts for little.
+The models are random, and a few layers deep. The two sides take turns.
 """
 
 import argparse
 import copy
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +18,7 @@ import transformers as hf
 from torch import Tensor, nn
 
 import tte_registry as tte
+from benchmarks.device import in_turns
 from benchmarks.rows import DEFAULT_FILE, describe, store
 from tte_registry.engine import shortcuts
 
@@ -176,18 +175,13 @@ def boxes(large: bool) -> Case:
 CASES = (probabilities, multilabel, tokens, ctc, detection, zero_shot, regression, boxes)
 
 
-def compare(case: Case, rounds: int) -> dict[str, dict[str, list[float]]]:
+def compare(case: Case, rounds: int) -> dict[str, dict[str, Any]]:
     statistics = "batch" if case.method == "norm" else "source"
     settings: dict[str, Any] = {"ensemble": False, "norm_stats": statistics, "task": case.task}
     adapting = tte.adapt(case.model, case.method, lr=LR, **settings).as_model()
     sides = {"plain PyTorch": case.plain, "as_model": lambda: adapting(**case.inputs)}
-    seconds: dict[str, list[float]] = {name: [] for name in sides}
-    for _ in range(WARM_UP + rounds):
-        for name, step in sides.items():
-            start = time.process_time()
-            step()
-            seconds[name].append(time.process_time() - start)
-    return {name: {"seconds": times[WARM_UP:]} for name, times in seconds.items()}
+    in_turns(sides, WARM_UP)
+    return in_turns(sides, rounds)
 
 
 def main() -> None:
