@@ -17,6 +17,7 @@ from filelock import FileLock
 from tests.data.trees import write_corrupted
 from tests.evaluation.runs import ON_CPU, in_this_process, settings, without_timing
 from tte_registry import TTEError
+from tte_registry.cli import main
 from tte_registry.evaluation.executors import LocalProcesses, RayCluster, attempt
 from tte_registry.evaluation.jobs import Job, read_sweep
 from tte_registry.evaluation.settings import Resources
@@ -163,11 +164,15 @@ def test_a_worker_takes_its_own_gpu_before_anything_else(monkeypatch):
     assert events == [torch.device("cuda:1"), Resources("cuda:1")]
 
 
-def test_a_run_that_meets_a_full_disk_has_failed(tmp_path):
-    data = write_corrupted(tmp_path / "data", ["snow"])
-    job = Job(settings(data, model="tests.evaluation.faulty:disk_filling_model"))
-    [(_, cause)] = sweep([job], tmp_path / "out", LocalProcesses(ON_CPU))
-    assert re.search(r"File too large.*predictions\.csv", cause)
+def test_a_sweep_that_meets_a_full_disk_has_failed(tmp_path, capsys):
+    write_corrupted(tmp_path / "data", ["snow"])
+    file = tmp_path / "sweep.toml"
+    file.write_text('data = "data"\nmodel = "tests.evaluation.faulty:disk_filling_model"')
+    with pytest.raises(SystemExit) as ended:
+        main(["sweep", str(file), "--device=cpu", f"--out={tmp_path / 'out'}"])
+    said = capsys.readouterr().err
+    assert (": finished" in said, ended.value.code) == (False, 1)
+    assert re.search(r"1 of 1 runs failed.*File too large.*predictions\.csv", said)
 
 
 def test_a_process_that_dies_takes_no_other_run_with_it(tmp_path):

@@ -81,6 +81,14 @@ def test_a_grid_of_budgets(tmp_path):
     assert [job.settings.budget for job in jobs] == [1.5, "auto", None]
 
 
+def test_a_budget_for_all_rows_spares_those_that_do_not_learn(tmp_path):
+    data = write_folder(tmp_path / "data")
+    jobs = [Job(settings(data, method=name, budget=1.5)) for name in ("source", "lame", "memo")]
+    *kept, refused = outcomes(jobs, tmp_path / "out")
+    assert kept == ["finished", "finished"]
+    assert refused == "memo cannot be held to a budget: it owns its whole step"
+
+
 def test_a_models_path_starts_at_the_file(tmp_path):
     (tmp_path / "sweep.toml").write_text('data = "x"\nmodels = ["a/m.safetensors", "local-dir:b"]')
     assert [job.settings.model for job in read_sweep(tmp_path / "sweep.toml")] == [
@@ -105,7 +113,11 @@ def test_a_models_path_starts_at_the_file(tmp_path):
         ('data = "x"\nmodel = "m"\nlr = inf', "lr cannot be inf"),
         ('data = "x"\nmodel = "m"\nseed = 0.5', "seed cannot be 0.5"),
         ('data = "x"\nmodel = "m"\nbatch_size = true', "batch_size cannot be True: give a number"),
-        pytest.param(f"seeds = {[0] * 4000}\nmodels = {[0] * 4000}", "limit is 10,000", id="axes"),
+        pytest.param(
+            f'data = "x"\nseeds = {[0] * 4000}\nmodels = {["m"] * 4000}',
+            "limit is 10,000",
+            id="axes",
+        ),
         pytest.param(f"lr = {[0] * 4000}\nlimit = {[1] * 4000}", "limit is 10,000", id="grid"),
         pytest.param("a = " + "[" * 5000, "not valid TOML", id="nested"),
     ],

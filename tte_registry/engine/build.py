@@ -118,11 +118,16 @@ def build_engine(
 def refuse_idle(hooks: Hooks, model: nn.Module) -> None:
     """A method with nothing to act on would be the source under another name."""
     name = hooks.only_implementing("tte_statistics")
-    if name and hooks.first("tte_statistics") != 0 and not batch_norm_layers(model):
-        raise TTEError(
-            f"{name} only changes BatchNorm's statistics, and the model has no BatchNorm layer; "
-            'choose a method that learns, such as tent, or thaw frozen ones with norm_stats="batch"'
+    if not name or hooks.first("tte_statistics") == 0 or batch_norm_layers(model):
+        return
+    lack = "the model has no BatchNorm layer; choose a method that learns, such as tent"
+    frozen_batch_norm.thaw(model)
+    if batch_norm_layers(model):
+        lack = (
+            "the model's are frozen; choose a method that learns, such as tent, or thaw them with "
+            'norm_stats="batch", which can ruin a model that was trained with them frozen'
         )
+    raise TTEError(f"{name} only changes BatchNorm's statistics, and {lack}")
 
 
 def refuse_need_of_logits(hooks: Hooks, catalogue: Catalogue) -> None:
@@ -154,9 +159,10 @@ def choose_budget(asked: float | str | None, hooks: Hooks, *, episodic: bool) ->
     if isinstance(asked, str):
         budgets = (named.method.default_budget for named in hooks.methods)
         return None if episodic or hooks.owns_step else min(filter(None, budgets), default=None)
-    if asked is not None and (hooks.owns_step or not hooks.has_loss):
-        cause = "it owns its whole step" if hooks.owns_step else "it has no loss to learn from"
-        raise TTEError(f"{hooks.name} cannot be held to a budget: {cause}")
+    if asked is not None and hooks.owns_step:
+        raise TTEError(f"{hooks.name} cannot be held to a budget: it owns its whole step")
+    if not hooks.has_loss:  # A budget rations the learning, and there is none.
+        return None
     if asked is not None and episodic:
         raise TTEError(
             "episodic=True learns from each batch that it answers, so it takes no budget"

@@ -114,7 +114,6 @@ def test_replay_equals_eager_through_every_job(graph_device):
     ("method", "settings", "cause"),
     [
         ("tent", {"budget": 0.5}, "budget"),
-        ("lame", {"budget": 2}, "no loss"),
         ("rotta", {"budget": 2}, "owns its whole step"),
         ("tent", {"budget": 2, "episodic": True}, "episodic"),
     ],

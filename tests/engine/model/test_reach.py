@@ -144,7 +144,7 @@ def test_frozen_statistics_stay_although_they_fit_no_input(before, method):
     adapter = tte.adapt(model, method, lr=0, ensemble=tte.Ensemble(recentre=False))
     run(adapter, IMAGES)
     torch.testing.assert_close(adapter.predict(IMAGES[0]), model(IMAGES[0]))
-    with pytest.raises(tte.TTEError, match='thaw frozen ones with norm_stats="batch"'):
+    with pytest.raises(tte.TTEError, match=r'are frozen; .* thaw them with norm_stats="batch"'):
         tte.adapt(model, "norm")
 
 
@@ -161,7 +161,7 @@ def test_a_layer_that_only_looks_like_frozen_batch_norm_is_left_alone():
 
 @pytest.mark.parametrize("method", ["norm", "norm+lame"])
 def test_a_method_with_nothing_to_act_on_is_refused(method):
-    with pytest.raises(tte.TTEError, match="norm only changes BatchNorm's statistics"):
+    with pytest.raises(tte.TTEError, match=r"norm only changes .* has no BatchNorm layer"):
         tte.adapt(net(lambda channels: nn.GroupNorm(2, channels)), method)
 
 

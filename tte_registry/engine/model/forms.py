@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tte_kernels import zero_ruled_out
 from tte_registry.engine.model.batch import Batch, Form, Key, leaves
 from tte_registry.errors import TTEError
 
@@ -99,7 +100,7 @@ def _agree(expected: Tensor, found: Tensor) -> bool:
         return True
     full = TF32_TOLERANCE if expected.is_cuda else TOLERANCE
     tolerance = LOW_PRECISION_TOLERANCE if expected.dtype.itemsize < 4 else full
-    expected, found = (t.float().where(t.abs() < 1e4, 0.0) for t in (expected, found))
+    expected, found = (zero_ruled_out(t).nan_to_num(0, 0, 0) for t in (expected, found))
     return bool((expected - found).norm() <= tolerance * expected.norm())
 
 
