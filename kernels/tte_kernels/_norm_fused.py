@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tte_kernels._norm import wide_dtype
 from tte_kernels.backend import Backend, resolve_backend
 
 TILE = 4096  # values that a program holds at a time: 16 for each thread
@@ -19,8 +20,9 @@ INTERPRETED_TILE: int | None = 2**18  # the interpreter's time goes by operation
 
 
 def can_fuse(backend: Backend, x: Tensor) -> bool:
+    """The interpreter alone takes float64, in which a check can tell a fault from rounding."""
     fused = resolve_backend(backend, x.device) == "triton"
-    return fused and x.numel() > 0 and x.dtype != torch.float64
+    return fused and x.numel() > 0 and (x.dtype != torch.float64 or x.is_cpu)
 
 
 def interpreted_tile(x: Tensor) -> int | None:
@@ -79,8 +81,8 @@ def unless_empty(result: Tensor) -> Tensor | None:
     return result if result.numel() else None
 
 
-def fp32_result(x: Tensor, *shape: int, wanted: bool = True) -> Tensor:
-    return x.new_empty(shape if wanted else 0, dtype=torch.float32)
+def wide_result(x: Tensor, *shape: int, wanted: bool = True) -> Tensor:
+    return x.new_empty(shape if wanted else 0, dtype=wide_dtype(x))
 
 
 def unit_stride(tensor: Tensor | None) -> Tensor | None:
@@ -100,4 +102,4 @@ def parameter_gradients(
 
 @one_launch("_norm_triton")
 def _sum_chunks(partials: Tensor) -> Tensor:
-    return fp32_result(partials, len(partials), 1, *partials.shape[2:])
+    return wide_result(partials, len(partials), 1, *partials.shape[2:])

@@ -34,8 +34,15 @@ def sum_chunks(sums: Tensor, partials: Tensor) -> None:
 
 
 @triton.jit
-def load_fp32(pointers, mask):
-    return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
+def widen(values):
+    if values.dtype != tl.float64:
+        values = values.to(tl.float32)
+    return values
+
+
+@triton.jit
+def load_wide(pointers, mask):
+    return widen(tl.load(pointers, mask=mask, other=0.0))
 
 
 @triton.jit
@@ -43,13 +50,13 @@ def load_parameter(parameter, start, channels, channel_ok, ABSENT: tl.constexpr)
     if parameter is None:
         values = tl.full(channels.shape, ABSENT, tl.float32)
     else:
-        values = load_fp32(parameter + start + channels, channel_ok)
+        values = load_wide(parameter + start + channels, channel_ok)
     return values
 
 
 @triton.jit
 def store_rounded(pointers, values, mask):
-    """Round to the pointers' type, store, and return what was stored, in fp32."""
+    """Round to the pointers' type, store, and return what was stored, widened."""
     if INTERPRETED and pointers.dtype.element_ty == tl.bfloat16:  # it truncates; a GPU rounds
         bits = values.to(tl.uint32, bitcast=True)
         bits = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
@@ -57,7 +64,7 @@ def store_rounded(pointers, values, mask):
     else:
         rounded = values.to(pointers.dtype.element_ty)
     tl.store(pointers, rounded, mask=mask)
-    return rounded.to(tl.float32)
+    return widen(rounded)
 
 
 @triton.jit
@@ -85,7 +92,7 @@ def sum_rows(first_row, row_count, stride, column_ok, BLOCK_ROWS: tl.constexpr):
     first = 0
     while first < row_count:
         rows = first + tl.arange(0, BLOCK_ROWS)[:, None]
-        sums += load_fp32(first_row + rows.to(tl.int64) * stride, (rows < row_count) & column_ok)
+        sums += load_wide(first_row + rows.to(tl.int64) * stride, (rows < row_count) & column_ok)
         first += BLOCK_ROWS
     return column_sums(sums)
 

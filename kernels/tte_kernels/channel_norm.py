@@ -90,26 +90,23 @@ def batch_norm(
     if can_fuse(backend, x) and fused.fits(x, 1) and (blend.frozen or sets == 1):
         y, used = fused.normalise(x, sets, 1, blend, weight, bias, eps, residual, relu)
         mean, variance = stored if stored and blend.frozen else used[:2, 0]
-        return y, mean, variance
-    y, mean, variance = _batch_norm_torch(x, weight, bias, eps, blend)
-    return _finish(y, x, residual, relu), mean.float(), variance.float()
+    else:
+        y, mean, variance = _batch_norm_torch(x, weight, bias, eps, blend)
+        y = _finish(y, x, residual, relu)
+    return y, mean.float(), variance.float()
 
 
 @torch.no_grad()
-def moments(
-    x: Tensor, backend: Backend = "auto", *, rows: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """Each channel's mean and biased variance in fp32, over space and the rows that count.
+def moments(x: Tensor, backend: Backend = "auto", *, rows: Tensor | None = None) -> Tensor:
+    """[2, C] in fp32: each channel's mean and biased variance, over space and the rows that count.
 
-    `rows` is bool [B]. The other rows may hold NaN. With no rows, both results are 0.
+    `rows` is bool [B]. The other rows may hold NaN. With no rows, both are 0.
     """
     check_activation(x, None, 2)
     _check_rows(rows, x)
     if can_fuse(backend, x) and fused.fits(x, 1):
-        mean, variance = fused.moments(x, rows)
-    else:
-        mean, variance = _moments_torch(x, rows, unbiased=False)
-    return mean.float(), variance.float()
+        return fused.moments(x, rows).float()
+    return torch.stack(_moments_torch(x, rows, unbiased=False)).float()
 
 
 def _check_rows(rows: Tensor | None, x: Tensor) -> None:

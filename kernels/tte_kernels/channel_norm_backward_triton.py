@@ -6,8 +6,8 @@ import triton.language as tl
 from tte_kernels._norm_triton import (
     by_set,
     column_sums,
-    load_fp32,
     load_parameter,
+    load_wide,
     store_rounded,
     store_sums,
     sum_rows,
@@ -64,8 +64,8 @@ def _channel_norm_backward_kernel(
         runs, width, run, chunks, WIDTH, BLOCK_WIDTH
     )
     sample = own_set // sets_per_sample
-    mean = load_fp32(means + own_set * statistics_set + channels, channel_ok)
-    r = tl.rsqrt(load_fp32(variances + own_set * statistics_set + channels, channel_ok) + eps)
+    mean = load_wide(means + own_set * statistics_set + channels, channel_ok)
+    r = tl.rsqrt(load_wide(variances + own_set * statistics_set + channels, channel_ok) + eps)
     scale = load_parameter(weight, sample * weight_set, channels, channel_ok, 1.0) * r
     b = load_parameter(bias, sample * bias_set, channels, channel_ok, 0.0)
     for_weight = tl.zeros((BLOCK_LENGTH, BLOCK_WIDTH), tl.float32)
@@ -73,11 +73,11 @@ def _channel_norm_backward_kernel(
     tile = chunk
     while tile * BLOCK_LENGTH < runs * run:
         offsets, inside, _ = locate_tile(strip, tile, width, run, BLOCK_LENGTH)
-        g = load_fp32(upstream + offsets, inside)
+        g = load_wide(upstream + offsets, inside)
         if x is not None:
-            centred = load_fp32(x + offsets, inside) - mean
+            centred = load_wide(x + offsets, inside) - mean
         if y is not None:
-            g = tl.where(load_fp32(y + offsets, inside) <= floor, 0.0, g)
+            g = tl.where(load_wide(y + offsets, inside) <= floor, 0.0, g)
         elif x is not None:
             g = tl.where(centred * scale + b <= floor, 0.0, g)
         if partials is not None:
@@ -119,10 +119,10 @@ def _through_statistics_kernel(
             )  # fmt: skip
 
     pointers = statistics + own_set * width + channels
-    mean = load_fp32(pointers, channel_ok)
-    r = tl.rsqrt(load_fp32(pointers + statistics_stride, channel_ok) + eps)
-    centre = load_fp32(pointers + 2 * statistics_stride, channel_ok)
-    pull = load_fp32(pointers + 3 * statistics_stride, channel_ok) * r
+    mean = load_wide(pointers, channel_ok)
+    r = tl.rsqrt(load_wide(pointers + statistics_stride, channel_ok) + eps)
+    centre = load_wide(pointers + 2 * statistics_stride, channel_ok)
+    pull = load_wide(pointers + 3 * statistics_stride, channel_ok) * r
     w = load_parameter(weight, sample * weight_set, channels, channel_ok, 1.0)
     b = load_parameter(bias, sample * bias_set, channels, channel_ok, 0.0)
     for_weight = sum_rows(first_chunk, partial_count, 2 * width, channel_ok, MAX_CHUNKS)
@@ -132,8 +132,8 @@ def _through_statistics_kernel(
     scale = w * r
     while tile * BLOCK_LENGTH < runs * run:
         offsets, inside, own_run = locate_tile(strip, tile, width, run, BLOCK_LENGTH)
-        g = load_fp32(upstream + offsets, inside)
-        centred = load_fp32(x + offsets, inside) - mean
+        g = load_wide(upstream + offsets, inside)
+        centred = load_wide(x + offsets, inside) - mean
         g = tl.where(centred * scale + b <= floor, 0.0, g)
         counted = counts(own_run, runs, rows, runs_per_sample)
         indirect = tl.where(counted, by_mean + centred * by_variance, 0.0)

@@ -22,13 +22,13 @@ from tte_kernels._norm import dense, is_channels_last, parameter_shape, sample_c
 from tte_kernels._norm_fused import (
     cdiv,
     chunk_count,
-    fp32_result,
     interpreted_tile,
     one_launch,
     parameter_gradients,
     power_of_2,
     tile_length,
     unit_stride,
+    wide_result,
 )
 
 ADJACENT_CHANNELS = 32  # of a channels-last tile: 64 bytes in bf16
@@ -113,12 +113,12 @@ def _measure(x: Tensor, rows: Tensor | None, sets: int, group: int) -> Tensor | 
 @one_launch("channel_norm_triton")
 def _partial_moments(x: Tensor, rows: Tensor | None, sets: int, group: int) -> Tensor:
     """Each chunk's count, mean, and sum of squared deviations."""
-    return fp32_result(x, sets, Tiling(x, sets, group).chunks, 3, x.shape[1])
+    return wide_result(x, sets, Tiling(x, sets, group).chunks, 3, x.shape[1])
 
 
 @one_launch("channel_norm_triton")
 def _pool_moments(partials: Tensor) -> Tensor:
-    return fp32_result(partials, 2, partials.shape[-1])
+    return wide_result(partials, 2, partials.shape[-1])
 
 
 @one_launch("channel_norm_triton")
@@ -140,7 +140,7 @@ def _channel_norm(
     eps: float,
     relu: bool,
 ) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(x), fp32_result(x, 4, sets, x.shape[1], wanted=not frozen)
+    return torch.empty_like(x), wide_result(x, 4, sets, x.shape[1], wanted=not frozen)
 
 
 @one_launch("channel_norm_backward_triton")
@@ -166,7 +166,7 @@ def _channel_norm_backward(
         for wanted in (for_x, for_residual)
     )
     chunks = Tiling(upstream, sets, group).chunks
-    return direct, g, fp32_result(upstream, sets, chunks, 2, upstream.shape[1], wanted=for_sums)
+    return direct, g, wide_result(upstream, sets, chunks, 2, upstream.shape[1], wanted=for_sums)
 
 
 @one_launch("channel_norm_backward_triton")
@@ -186,7 +186,7 @@ def _through_statistics(
 ) -> tuple[Tensor, Tensor]:
     """∂x, and the partial sums added up for each set of parameters."""
     samples = sample_count(parameter_shape(weight, bias))
-    return torch.empty_like(x), fp32_result(x, samples, 1, 2, x.shape[1], wanted=for_parameters)
+    return torch.empty_like(x), wide_result(x, samples, 1, 2, x.shape[1], wanted=for_parameters)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -16,7 +16,14 @@ from torch import Tensor
 from tte_kernels._common_triton import launch, lerp, read_scalar
 from tte_kernels._norm import parameter_shape, sample_count
 from tte_kernels._norm_fused import cdiv
-from tte_kernels._norm_triton import by_set, column_sums, load_fp32, load_parameter, store_rounded
+from tte_kernels._norm_triton import (
+    by_set,
+    column_sums,
+    load_parameter,
+    load_wide,
+    store_rounded,
+    widen,
+)
 from tte_kernels.channel_norm_fused import ADJACENT_CHANNELS, MAX_CHUNKS, Tiling
 
 MIXED_CHANNELS = tl.constexpr(ADJACENT_CHANNELS)  # a wider strip is a single group
@@ -153,12 +160,12 @@ def _measure(
     BLOCK_LENGTH: tl.constexpr, BLOCK_WIDTH: tl.constexpr,
 ):  # fmt: skip
     """A chunk's moments in one read, by Welford's update in each place of the tile."""
-    count = tl.zeros((BLOCK_LENGTH, 1), tl.float32)
+    count = widen(tl.zeros((BLOCK_LENGTH, 1), x.dtype.element_ty))
     mean = tl.zeros((BLOCK_LENGTH, BLOCK_WIDTH), tl.float32)
     squares = tl.zeros((BLOCK_LENGTH, BLOCK_WIDTH), tl.float32)
     while tile * BLOCK_LENGTH < runs * run:
         offsets, inside, own_run = locate_tile(strip, tile, width, run, BLOCK_LENGTH)
-        values = load_fp32(x + offsets, inside)
+        values = load_wide(x + offsets, inside)
         counted = counts(own_run, runs, rows, runs_per_sample)
         count += counted.to(tl.float32)
         gap = tl.where(counted, values - mean, 0.0)
@@ -173,8 +180,8 @@ def _measure(
 def _pool_partials(first_chunk, count, width, channel_ok, MAX_CHUNKS: tl.constexpr):
     chunks = tl.arange(0, MAX_CHUNKS)[:, None]
     pointers, inside = first_chunk + chunks * 3 * width, (chunks < count) & channel_ok
-    mean, squares = load_fp32(pointers + width, inside), load_fp32(pointers + 2 * width, inside)
-    return _pool(load_fp32(pointers, inside), mean, squares)
+    mean, squares = load_wide(pointers + width, inside), load_wide(pointers + 2 * width, inside)
+    return _pool(load_wide(pointers, inside), mean, squares)
 
 
 @strip_kernel
@@ -254,8 +261,8 @@ def _channel_norm_kernel(
     scale = w * tl.rsqrt(variance + eps)
     while tile * BLOCK_LENGTH < runs * run:
         offsets, inside, _ = locate_tile(strip, tile, width, run, BLOCK_LENGTH)
-        values = (load_fp32(x + offsets, inside) - mean) * scale + b
+        values = (load_wide(x + offsets, inside) - mean) * scale + b
         if residual is not None:
-            values += load_fp32(residual + offsets, inside)
+            values += load_wide(residual + offsets, inside)
         store_rounded(y + offsets, tl.where(values < floor, floor, values), inside)  # keeps NaN
         tile += chunks

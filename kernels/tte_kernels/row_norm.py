@@ -30,12 +30,12 @@ from tte_kernels._norm_fused import (
     can_fuse,
     cdiv,
     chunk_count,
-    fp32_result,
     one_launch,
     parameter_gradients,
     power_of_2,
     tile_length,
     unit_stride,
+    wide_result,
 )
 from tte_kernels.backend import Backend
 
@@ -120,7 +120,7 @@ def _layer_norm_backward(
 ) -> tuple[Tensor, Tensor]:
     rows, block_rows, _ = row_tiling(total, sets)
     chunks = chunk_count(cdiv(rows, block_rows), SUMMING_PROGRAMS // sets)
-    partials = fp32_result(total, sets, chunks, 2, total.shape[-1], wanted=for_parameters)
+    partials = wide_result(total, sets, chunks, 2, total.shape[-1], wanted=for_parameters)
     return total.new_empty(total.shape if for_total else 0), partials
 
 

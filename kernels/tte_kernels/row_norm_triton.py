@@ -11,8 +11,8 @@ from tte_kernels._norm_fused import cdiv
 from tte_kernels._norm_triton import (
     by_set,
     column_sums,
-    load_fp32,
     load_parameter,
+    load_wide,
     store_rounded,
     store_sums,
 )
@@ -74,11 +74,11 @@ def _layer_norm_kernel(
     channel_ok = channels < WIDTH
     inside = (rows < row_count)[:, None] & channel_ok
     rows = own_set * row_count + rows[:, None]
-    t = load_fp32(x + rows * x_row + channels, inside)
+    t = load_wide(x + rows * x_row + channels, inside)
     w = load_parameter(weight, own_set * weight_set, channels, channel_ok, 1.0)
     b = load_parameter(bias, own_set * bias_set, channels, channel_ok, 0.0)
     if residual is not None:
-        t += load_fp32(residual + rows * residual_row + channels, inside)
+        t += load_wide(residual + rows * residual_row + channels, inside)
         t = store_rounded(total + rows * WIDTH + channels, t, inside)
     n, _ = _normalise(t, channel_ok, eps, CENTRED, WIDTH)
     store_rounded(y + rows * WIDTH + channels, n * w + b, inside)
@@ -103,10 +103,10 @@ def _layer_norm_backward_kernel(
         rows = tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
         inside = (rows < row_count) & channel_ok
         rows += own_set * row_count
-        g = load_fp32(upstream + rows * upstream_row + channels, inside)
-        t = load_fp32(total + rows * total_row + channels, inside)
+        g = load_wide(upstream + rows * upstream_row + channels, inside)
+        t = load_wide(total + rows * total_row + channels, inside)
         if total_upstream is not None:  # asked for early, to arrive during the sums
-            direct = load_fp32(total_upstream + rows * total_upstream_row + channels, inside)
+            direct = load_wide(total_upstream + rows * total_upstream_row + channels, inside)
         n, r = _normalise(t, channel_ok, eps, CENTRED, WIDTH)
         if partials is not None:
             for_weight += tl.where(inside, g * n, 0.0)  # with ε = 0, n is NaN past the last row

@@ -52,10 +52,11 @@ def reverse_kl(logits, teacher, bias, upstream, alpha=3.0, cap=False):
 
 
 def assert_matches(actual, expected):
-    """fp32 arithmetic, then one unit in the last place of the result's type. NaN never passes."""
-    rtol = max(1e-5, torch.finfo(actual.dtype).eps)
+    """The arithmetic, then one unit in the last place of the result's type. NaN never passes."""
+    atol = 1e-12 if actual.dtype == torch.float64 else 1e-5
+    rtol = max(atol, torch.finfo(actual.dtype).eps)
     expected = torch.as_tensor(expected).cpu().double()
-    torch.testing.assert_close(actual.detach().cpu().double(), expected, rtol=rtol, atol=1e-5)
+    torch.testing.assert_close(actual.detach().cpu().double(), expected, rtol=rtol, atol=atol)
 
 
 def assert_same_bits(actual, expected):

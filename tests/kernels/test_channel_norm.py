@@ -57,6 +57,13 @@ def test_low_precision(check, norm, dtype):
 
 
 @every_norm
+def test_float64(check, gpu_tiles, norm):
+    own = {"share": 0.25} if "share" in NORMS[norm] else {}  # A launch rounds it to fp32.
+    own["weight"], own["bias"] = torch.randn(2, 34, dtype=torch.float64)
+    check(norm, (2, 34, 13, 11), torch.float64, layout="classes_last", **own)
+
+
+@every_norm
 @both_layouts
 def test_many_tiles_and_the_layout_is_kept(check, gpu_tiles, monkeypatch, norm, layout):
     monkeypatch.setattr("tte_kernels.channel_norm_fused.PROGRAMS", 2)

@@ -142,7 +142,7 @@ class RememberedStatistics:
                 self._spatial = input.shape[2:].numel() > 1
             start = sum(self._widths[:place])
             moments = tte_kernels.moments(input, self._network.backend, rows=rows)
-            return supply(slice(start, start + self._widths[place]), torch.stack(moments))
+            return supply(slice(start, start + self._widths[place]), moments)
 
         return Statistics(unstored=self._network.lacks_statistics, supply=by_place)
 
