@@ -9,6 +9,7 @@ from tte_kernels._common import RULED_OUT, ruled_out, zero_ruled_out
 from tte_kernels.backend import Backend, resolve_backend
 from tte_kernels.bias import update_bias_
 from tte_kernels.channel_norm import batch_norm, group_norm, moments
+from tte_kernels.channel_norm_fused import branch
 from tte_kernels.kl import debias, reverse_kl
 from tte_kernels.merge import AdaptiveMomentum, ema_merge_, sgd_merge_
 from tte_kernels.row_norm import layer_norm
@@ -18,6 +19,7 @@ __all__ = [
     "AdaptiveMomentum",
     "Backend",
     "batch_norm",
+    "branch",
     "debias",
     "ema_merge_",
     "group_norm",

@@ -26,14 +26,15 @@ from tte_kernels.channel_norm_triton import (
 
 
 def channel_norm_backward(
-    direct, g, partials, upstream, x, y, weight, bias, mean, variance, sets, group, eps, relu, *_
-) -> None:
+    direct, g, partials, upstream, of_branch, x, y, weight, bias, mean, variance,
+    sets, group, eps, relu, *_,
+) -> None:  # fmt: skip
     tiling = Tiling(upstream, sets, group)
     launch_strips(
         _channel_norm_backward_kernel,
         tiling,
         tiling.spread if partials is None else tiling.chunks,
-        *(upstream, x, y, direct, g, partials, mean, *by_set(variance)),
+        *(upstream, of_branch, x, y, direct, g, partials, mean, *by_set(variance)),
         *parameter_arguments(tiling, weight, bias, eps, relu),
     )
 
@@ -55,7 +56,7 @@ def through_statistics(
 
 @strip_kernel
 def _channel_norm_backward_kernel(
-    upstream, x, y, direct, kept, partials, means, variances, statistics_set,
+    upstream, of_branch, x, y, direct, kept, partials, means, variances, statistics_set,
     weight, weight_set, bias, bias_set, sets_per_sample, eps, floor,
     runs, width, run, chunks,
     WIDTH: tl.constexpr, BLOCK_LENGTH: tl.constexpr, BLOCK_WIDTH: tl.constexpr,
@@ -74,6 +75,8 @@ def _channel_norm_backward_kernel(
     while tile * BLOCK_LENGTH < runs * run:
         offsets, inside, _ = locate_tile(strip, tile, width, run, BLOCK_LENGTH)
         g = load_wide(upstream + offsets, inside)
+        if of_branch is not None:
+            g += load_wide(of_branch + offsets, inside)
         if x is not None:
             centred = load_wide(x + offsets, inside) - mean
         if y is not None:

@@ -105,6 +105,29 @@ def moments(x: Tensor, rows: Tensor | None) -> Tensor:
     return _pool_moments(_partial_moments(dense(x, is_channels_last(x)), unit_stride(rows), 1, 1))
 
 
+def branch(y: Tensor) -> Tensor:
+    """y, for one of two layers that read it. Anything but a fused norm's result is left alone.
+
+    The norm's backward kernel then adds the two gradients as it reads them, which saves autograd
+    a launch and two passes. So a gradient that is taken at y itself lacks this reader's part.
+    """
+    return _Branch.apply(y) if hasattr(y.grad_fn, "of_branch") else y
+
+
+class _Branch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor) -> Tensor:
+        ctx.norm = y.grad_fn
+        return y.view_as(y)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor | None:
+        if ctx.norm.of_branch is not None:  # The kernel has room for one.
+            return gradient
+        ctx.norm.of_branch = gradient
+        return None
+
+
 def _measure(x: Tensor, rows: Tensor | None, sets: int, group: int) -> Tensor | None:
     """A small input is measured by the launch that normalises it."""
     return _partial_moments(x, rows, sets, group) if Tiling(x, sets, group).chunks > 1 else None
@@ -146,6 +169,7 @@ def _channel_norm(
 @one_launch("channel_norm_backward_triton")
 def _channel_norm_backward(
     upstream: Tensor,
+    of_branch: Tensor | None,
     x: Tensor | None,
     y: Tensor | None,
     weight: Tensor | None,
@@ -195,7 +219,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     y, statistics = output
     ctx.through = ctx.needs_input_grad[0] and not (frozen or as_prior)
     ctx.sums = ctx.through or any(ctx.needs_input_grad[2:4])
-    ctx.channels_last = is_channels_last(x)
+    ctx.channels_last, ctx.of_branch = is_channels_last(x), None
     # The ReLU is redone from x if that is read anyway, and no residual came between.
     needs_y = ctx.relu and (residual is not None or not ctx.sums)
     mean, variance = (mean, variance) if frozen else statistics[:2]
@@ -206,17 +230,19 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _backward(ctx: Any, upstream: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    if upstream is None:
+    given = [dense(g, ctx.channels_last) for g in (upstream, ctx.of_branch) if g is not None]
+    ctx.of_branch = None
+    if not given:
         return (None,) * 16
+    upstream, of_branch = given if len(given) == 2 else (given[0], None)
     x, y, weight, bias, mean, variance, statistics, rows = ctx.saved_tensors
     (for_x, for_residual), parameters = ctx.needs_input_grad[:2], ctx.needs_input_grad[2:4]
     settings, shape = (ctx.sets, ctx.group, ctx.eps), parameter_shape(weight, bias)
-    upstream = dense(upstream, ctx.channels_last)
-    keep_g = y is not None and (for_residual or ctx.through)
+    keep_g = (y is not None or of_branch is not None) and (for_residual or ctx.through)
     if not (for_x or keep_g or ctx.sums):
         return None, upstream, *[None] * 14
     of_x, g, partials = _channel_norm_backward(
-        *(upstream, x, y, weight, bias, mean, variance, *settings, ctx.relu),
+        *(upstream, of_branch, x, y, weight, bias, mean, variance, *settings, ctx.relu),
         *(for_x and not ctx.through, keep_g, ctx.sums),
     )
     g = g if keep_g else upstream

@@ -50,6 +50,7 @@ def both_ways(norm, x, channels, *, with_residual):
     weight, bias = (torch.empty(channels, requires_grad=True) for _ in range(2))
     results = norm(x, weight=weight, bias=bias, residual=x if with_residual else None)
     outputs = [y for y in tree_leaves(results) if y.requires_grad]
+    outputs.append(k.branch(outputs[0]))
     torch.autograd.grad(outputs, [x, weight, bias], [torch.empty_like(y) for y in outputs])
 
 

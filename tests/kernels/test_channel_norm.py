@@ -4,6 +4,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
 
 import tte_kernels as k
 from tests.kernels import norm_reference
@@ -22,6 +23,16 @@ every_norm = pytest.mark.parametrize("norm", NORMS)
 both_layouts = pytest.mark.parametrize("layout", ["contiguous", "classes_last"])
 
 
+def read_by(readers, norm):
+    """A norm whose result is the sum of what each reader makes of it."""
+
+    def read(**arguments):
+        y = tree_leaves(norm(**arguments))[0]
+        return (sum(reader(y).roll(place, 1) for place, reader in enumerate(readers)),)
+
+    return read if readers else norm
+
+
 @pytest.fixture
 def check(device, backend):
     def run(
@@ -30,12 +41,13 @@ def check(device, backend):
         x, residual = (LAYOUTS[layout](t) for t in (torch.randn(2, *shape) + 1).to(device, dtype))
         arguments = {"x": x, "residual": residual, "relu": True, "eps": 1e-2}
         arguments |= parameters(shape[1], samples, device) | NORMS[norm] | own
+        readers = arguments.pop("readers", None)
         name = "group_norm" if "groups" in arguments else "batch_norm"
         if name == "batch_norm":
             arguments.setdefault("stored", tuple(torch.rand(2, shape[1]).to(device) + 0.5))
         return norm_reference.check(
-            partial(getattr(k, name), backend=backend),
-            getattr(norm_reference, name),
+            read_by(readers, partial(getattr(k, name), backend=backend)),
+            read_by(readers, getattr(norm_reference, name)),
             {key: v.to(device) if torch.is_tensor(v) else v for key, v in arguments.items()},
             learning,
             LAYOUTS[layout],
@@ -98,6 +110,13 @@ def test_sets_of_parameters_over_many_tiles(check, gpu_tiles, norm):
 @pytest.mark.parametrize("options", [{}, {"relu": False}, {"residual": None}], ids=str)
 def test_some_gradients_alone(check, norm, learning, options):
     check(norm, (2, 4, 5), learning=learning, **options)
+
+
+@pytest.mark.parametrize("norm", ["two groups", "frozen", "blend"])
+@pytest.mark.parametrize("options", [{}, {"relu": False}, {"residual": None}], ids=str)
+@pytest.mark.parametrize("readers", [[k.branch], [k.branch, torch.clone, k.branch]], ids=len)
+def test_the_gradients_of_several_readers_add_up(check, norm, options, readers):
+    check(norm, (2, 4, 3, 3), layout="classes_last", readers=readers, **options)
 
 
 @every_norm

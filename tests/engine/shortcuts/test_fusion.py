@@ -84,6 +84,17 @@ def test_the_operators_beside_a_norm_run_inside_it(name, alone, at_most):
     assert sum(operator in alone for operator in operators.on_activations) <= at_most
 
 
+def test_a_residual_blocks_two_gradients_are_added_inside_the_norm_before_it():
+    """All but the first block's, which follows the pooling."""
+    settings = {"ensemble": False, "backend": "triton", "norm_stats": "source"}
+    adapter, images = tte.adapt(small_model("test_resnet"), "tent", **settings), randn(2, 3, 32, 32)
+    adapter(images)
+    with Operators() as operators:
+        adapter(images)
+    assert operators.on_activations.count("channel_norm_backward") > 4
+    assert sum(operator in ("add", "add_") for operator in operators.on_activations) == 1
+
+
 class Between(nn.Module):
     """Does something to the input or the result of an add that a LayerNorm follows."""
 

@@ -9,16 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from tte_kernels import branch
 from tte_registry.engine.shortcuts.deferred import resolved
 
 
 def _convolve(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-    """Autograd saves a frozen convolution's input, though it needs only the shape and layout."""
+    """Autograd saves a frozen convolution's input, though it needs only the shape and layout.
+
+    In a residual block the input has a second reader, and the norm before sums their gradients.
+    """
     input = resolved(input)
     if weight.requires_grad or not input.requires_grad:
         return None
     with saved_tensors_hooks(_pack, lambda restore: restore()):
-        return F.conv2d(input, weight, *args, **kwargs)
+        return F.conv2d(branch(input), weight, *args, **kwargs)
 
 
 def _pack(saved: Tensor) -> Callable[[], Tensor]:
