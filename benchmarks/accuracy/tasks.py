@@ -1,22 +1,28 @@
 """Checks the tasks other than classification with pretrained weights.
 
     python -m benchmarks.accuracy.tasks tokens
-    python -m benchmarks.accuracy.tasks speech --data LIBRISPEECH --samples 20
+    python -m benchmarks.accuracy.tasks speech --data LIBRISPEECH --samples 40
     python -m benchmarks.accuracy.tasks detection --data COCO --samples 64
+    python -m benchmarks.accuracy.tasks zero_shot --data PACS/sketch --samples 280
 
 LIBRISPEECH holds clips at 16 kHz, and `transcripts.tsv` with a path and a text on each line. COCO
-holds `images/`, `boxes/` in YOLO's format, and `classes.txt`. Speech needs soundfile and jiwer, and
-detection needs torchmetrics and pycocotools.
+holds `images/`, `boxes/` in YOLO's format, and `classes.txt`. PACS has a folder for each class.
+Speech needs soundfile and jiwer, detection torchmetrics and pycocotools, and zero_shot open_clip.
 """
 
 import argparse
+import random
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers as hf
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
+from torch.utils.data import default_collate
+from torchvision.datasets import ImageFolder
 from torchvision.transforms.functional import pil_to_tensor
 
 import tte_registry as tte
@@ -25,6 +31,7 @@ from benchmarks.rows import Row, store
 NER = "dslim/bert-base-NER"
 WAV2VEC2 = "facebook/wav2vec2-base-960h"
 DETR = "facebook/detr-resnet-50"
+CLIP = "timm/vit_base_patch32_clip_224.openai"
 SPEECH_NOISE = 0.01
 IMAGE_NOISE = 0.12  # The second of ImageNet-C's five severities.
 IMAGE_SIZE = {"height": 360, "width": 480}
@@ -115,6 +122,48 @@ def detection(args: argparse.Namespace) -> Iterator[Row]:
         yield {"case": case, "variants": variants}
 
 
+def zero_shot(args: argparse.Namespace) -> Iterator[Row]:
+    import open_clip
+
+    model, transform = open_clip.create_model_from_pretrained(f"hf-hub:{CLIP}")
+    folder = ImageFolder(args.data, transform)
+    prompts = open_clip.tokenize([f"a photo of a {name}" for name in folder.classes])
+    order = random.Random(0).sample(range(len(folder)), args.samples or len(folder))
+    images, labels = default_collate([folder[index] for index in order])
+
+    sizes = (1, len(prompts) - 1, len(prompts), len(prompts) + 1)
+    gaps = {
+        f"batch {size}": _gaps_to_plain_tent(model.eval(), images[:size], prompts) for size in sizes
+    }
+    yield {"case": f"{CLIP}, {len(prompts)} prompts, one step of tent", "variants": gaps}
+
+    variants = {}
+    for method in args.methods:
+        adapter = tte.adapt(model, method)
+        logits = torch.cat([adapter(batch, prompts) for batch in images.split(args.batch_size)])
+        variants[method] = {"top_1": float((logits.argmax(1) == labels).float().mean())}
+    case = f"{CLIP}, {len(images)} images of {args.data.name}, batch {args.batch_size}"
+    yield {"case": case, "variants": variants}
+
+
+def _gaps_to_plain_tent(model: Any, images: Tensor, prompts: Tensor) -> dict[str, float]:
+    adapter = tte.adapt(model, "tent", ensemble=False, lr=1.0)
+    source = adapter.state_dict()["weights"]
+    logits = adapter(images, prompts)
+    update = adapter.state_dict()["weights"] - source
+
+    norms = [layer for layer in model.visual.modules() if isinstance(layer, nn.LayerNorm)]
+    expected = model.get_logits(images, prompts)[0]
+    entropy = torch.distributions.Categorical(logits=expected).entropy().mean()
+    gradient = parameters_to_vector(
+        torch.autograd.grad(entropy, [*nn.ModuleList(norms).parameters()])
+    )
+    return {
+        "logit_gap": float((logits - expected.detach()).abs().max()),
+        "update_gap": float((update + gradient).norm() / gradient.norm()),
+    }
+
+
 def _boxes(path: Path, labels: Tensor) -> dict[str, Tensor]:
     """Corners, in thousandths of the image."""
     values = list(map(float, path.read_text().split())) if path.exists() else []
@@ -128,12 +177,12 @@ def _normal(like: Tensor, seed: int) -> Tensor:
 
 
 def main() -> None:
-    checks = {check.__name__: check for check in (tokens, speech, detection)}
+    checks = {check.__name__: check for check in (tokens, speech, detection, zero_shot)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("check", choices=checks)
     parser.add_argument("--data", type=Path)
     parser.add_argument("--samples", type=int, help="by default, all")
-    parser.add_argument("--methods", nargs="+", default=["source", "auto"], help="of detection")
+    parser.add_argument("--methods", nargs="+", default=["source", "auto"])
     parser.add_argument("--noise", nargs="+", type=float, default=[0.0, IMAGE_NOISE])
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--out", type=Path, default=Path("results/tasks.jsonl"))
