@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tte_registry.engine.hooks import Expect, Hooks
 from tte_registry.engine.meters import Meters
+from tte_registry.engine.model.batch import is_finite
 from tte_registry.engine.objective import Objective
 from tte_registry.engine.optimizer import FlatAdam, FlatSGD, Merge
 from tte_registry.engine.passes.passes import Pass, flat_gradient
@@ -44,14 +45,13 @@ class Learner:
         if context.may_hold(learns):
             loss = objective(final)
             gradient = flat_gradient(context, loss)
-            finite = gradient.sum().isfinite()
-            meters["overflows"].add_(learns & ~finite)
-            learns = learns & finite
+            wanted, learns = learns, learns & is_finite(gradient.sum())
+            meters["overflows"].add_(wanted ^ learns)
         meters["skips"].add_(~learns)
         if not context.may_hold(learns):
             return None
-        meters["selected_samples"].add_(selected * learns)
-        meters["loss"].copy_(loss.detach().where(learns, meters["loss"]))
+        meters["selected_samples"].addcmul_(learns, selected)
+        torch.where(learns, loss.detach().float(), meters["loss"], out=meters["loss"])
         return Update(final, gradient, learns if context.plan.masked else None)
 
     def apply(self, update: Update, *, pace: Tensor | None, then: Merge) -> None:
@@ -71,7 +71,7 @@ class Learner:
 
     def descend(self, loss: Tensor, gradient: Tensor) -> None:
         """For a method that owns its step."""
-        if gradient.sum().isfinite():
+        if is_finite(gradient.sum()):
             self._meters["loss"].copy_(loss)
             self._optimizer.step(gradient, self._lr, None, Merge())
         else:

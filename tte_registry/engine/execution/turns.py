@@ -42,12 +42,12 @@ class Turns:
                 _forks.inside.turn = nested
 
     def _run(self, work: Callable[[], Result]) -> Result:
-        device, self.autocast = self._device, caller_autocast(self._device)
+        kind, self.autocast = self._device.type, caller_autocast(self._device)
         with torch.inference_mode(False), torch.no_grad(), self._around(), ExitStack() as stack:
-            if torch.amp.is_autocast_available(device.type):
-                stack.enter_context(torch.autocast(device.type, enabled=False))
-            if device.type == "cuda":
-                stack.enter_context(torch.cuda.device(device))
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            if kind == "cuda":
+                stack.enter_context(torch.cuda.device(self._device))
                 stream = torch.cuda.current_stream()
                 if self._stream is not None and self._stream != stream:
                     stream.wait_stream(self._stream)

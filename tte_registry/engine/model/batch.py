@@ -11,6 +11,7 @@ from torch import Tensor
 Key = tuple[Any, ...]
 """The way to a value: its place or keyword, and then its key in each container."""
 PLAIN = (bool, int, float, str, type(None))
+CONTAINERS = (Mapping, list, tuple)
 SIZES = "sizes"
 
 
@@ -80,7 +81,7 @@ class Batch:
         return [item for item in leaves(self.arguments) if isinstance(item[1], PLAIN)]
 
     def __len__(self) -> int:
-        return len(next(iter(self.tensors.values())))
+        return next(iter(self.tensors.values())).shape[0]
 
     def call(self, model: Callable[..., Any]) -> Any:
         values: dict[Key, Any] = dict(self.shared)
@@ -145,7 +146,9 @@ class Batch:
         for key, tensor in floats.items():
             # A sum is finite only if its terms are, and needs no copy of the input.
             totals = tensor.unsqueeze(-1).flatten(1).sum(1, dtype=torch.float32)
-            finite = finite & (totals < torch.inf if key in self.form.masks else totals.isfinite())
+            finite = finite & (totals < torch.inf if key in self.form.masks else is_finite(totals))
+        if not floats:
+            return self, finite
         first = finite.int().argmax(0, keepdim=True)
         mended = {
             key: keep_rows(tensor, finite, tensor.index_select(0, first).nan_to_num(0, 0, 0))
@@ -182,7 +185,7 @@ def leaves(
     tree: Any, whole: frozenset[Key] = frozenset(), key: Key = ()
 ) -> Iterator[tuple[Key, Any]]:
     """What any mappings, lists and tuples hold. Those at the keys in `whole` are not opened."""
-    if key in whole or not isinstance(tree, Mapping | list | tuple):
+    if key in whole or not isinstance(tree, CONTAINERS):
         yield key, tree
         return
     for part, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
@@ -232,6 +235,13 @@ def seeded_noise(shape: Sequence[int]) -> Tensor:
     return torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu")
 
 
+def is_finite(values: Tensor) -> Tensor:
+    """In two operators, where torch's own takes four."""
+    return values.abs() < torch.inf
+
+
 def keep_rows(values: Tensor, rows: Tensor, otherwise: float | Tensor = 0.0) -> Tensor:
     """`values` where the bool vector `rows` holds along the first dimension."""
-    return torch.where(rows.view(-1, *(1,) * (values.ndim - 1)), values, otherwise)
+    if values.ndim > 1:
+        rows = rows.view(-1, *(1,) * (values.ndim - 1))
+    return torch.where(rows, values, otherwise)

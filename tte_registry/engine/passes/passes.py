@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tte_registry.engine.model.batch import Batch, keep_rows
+from tte_registry.engine.model.batch import Batch, is_finite, keep_rows
 from tte_registry.engine.model.batch_norm import Statistics
 from tte_registry.engine.model.network import Output
 from tte_registry.engine.model.taps import Activations
@@ -76,19 +76,18 @@ class Pass:
         self.activations = {layer: self._fill(part) for layer, part in self._tapped.items()}
         """Likewise."""
         logits = self.output.logits
-        finite = logits.detach().amax(1).isfinite()
+        finite = is_finite(logits.detach().amax(1))
         self.valid = (finite if finite.ndim == 1 else finite.flatten(1).all(1)) & request.samples
         """Bool [B], by sample."""
+        self._all_valid = not context.plan.masked and bool(self.valid.all())
         with torch.set_grad_enabled(request.grad):
             self.logits = self.only_valid(logits, 0.0)
         self.pixels = math.prod(logits.shape[2:])
         """How many of the hooks' rows each sample has."""
         self.real = context.network.interface.real(logits.detach(), request.batch)
         """Bool [B, ...]: the rows that are neither padding nor background. None for all."""
-        self.valid_rows = _by_row(self.valid, finite.shape)
+        self.valid_rows = self._rows_of_valid(finite.shape)
         """Bool [B, ...]: the real rows of the valid samples."""
-        if self.real is not None:
-            self.valid_rows = self.valid_rows & self.real
         self.selection: Tensor | None = None
         """Bool, by row: those that have passed every `narrow` so far. None before the first."""
         if request.grad:
@@ -115,9 +114,7 @@ class Pass:
 
     def only_valid(self, logits: Tensor, otherwise: float) -> Tensor:
         """A dense output is large, so it is copied only if some sample may have to go."""
-        if self.context.plan.masked or not self.valid.all():
-            return keep_rows(logits, self.valid, otherwise)
-        return logits
+        return logits if self._all_valid else keep_rows(logits, self.valid, otherwise)
 
     def screened(self) -> Pass:
         """The same output, with the ordinary samples alone as valid."""
@@ -125,6 +122,7 @@ class Pass:
             return self
         screened = copy.copy(self)
         screened.valid, screened.selection = self.valid & ordinary, None
+        screened._all_valid = self._all_valid and bool(ordinary.all())
         screened.valid_rows = self.context.screened(self.prediction).valid
         screened.logits = screened.only_valid(self.logits.detach(), 0.0)
         return screened
@@ -191,9 +189,9 @@ class Pass:
         """Which samples to compute, to have these among them. None for all."""
         if self.context.plan.masked:
             return self.context.buckets.positions(samples)
-        index = samples.nonzero().flatten()
-        if len(index) == len(samples):
+        if samples.all():
             return None
+        index = samples.nonzero().flatten()
         # Row 0 stands in for none: a rank with nothing selected must still take part in the step.
         return index if len(index) else index.new_zeros(1)
 
@@ -229,6 +227,12 @@ class Pass:
         if flat is None:
             raise TTEError(NO_GRADIENT)
         return flat if scale is None else flat / scale
+
+    def _rows_of_valid(self, shape: torch.Size) -> Tensor:
+        if len(shape) == 1:
+            return self.valid
+        rows = self.valid.new_ones(shape) if self.real is None else self.real
+        return rows if self._all_valid else keep_rows(rows, self.valid, False)
 
     def _fill(self, part: Tensor) -> Tensor:
         part = part.detach().float()
@@ -278,12 +282,6 @@ def flat_gradient(context: Context, loss: Tensor) -> Tensor:
 def as_rows(logits: Tensor) -> Tensor:
     """[B, K, ...] as [rows, K]."""
     return logits if logits.ndim == 2 else logits.movedim(1, -1).flatten(0, -2)
-
-
-def _by_row(samples: Tensor, shape: torch.Size) -> Tensor:
-    if len(shape) == 1:
-        return samples
-    return samples.view(-1, *(1,) * (len(shape) - 1)).expand(shape).contiguous()
 
 
 def _leaf(request: Request) -> Tensor:
