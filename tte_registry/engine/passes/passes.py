@@ -202,7 +202,7 @@ class Pass:
             batch, keep = batch.take(index), None if keep is None else keep[index]
         elif self.context.network.interface.overwrites_input:
             batch = batch.map(torch.clone)
-        if self.context.plan.masked:
+        if masked := self.context.plan.masked:
             rows = request.samples if index is None else request.samples[index]
             statistics = replace(statistics, rows=rows)
         elif statistics.record is not None and not request.samples.any():
@@ -211,7 +211,8 @@ class Pass:
         own = self.context.hooks.own  # The method's forward hooks may use its parameters.
         taps = self.context.network.taps.recording(len(batch))
         with torch.set_grad_enabled(grad), own.taken_from(weights), taps as self._tapped:
-            return self.context.shortcuts.run(batch, own.of_model(weights), statistics, keep)
+            weights = own.of_model(weights)
+            return self.context.shortcuts.run(batch, weights, statistics, keep, masked=masked)
 
     def _backward(self, outputs: list[Tensor], upstream: list[Tensor]) -> Tensor:
         scale = None

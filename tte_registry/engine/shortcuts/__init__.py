@@ -17,9 +17,10 @@ from tte_registry.engine.model.batch import Batch
 from tte_registry.engine.model.batch_norm import Statistics
 from tte_registry.engine.model.network import Network, Output
 from tte_registry.engine.model.precision import Arithmetic
-from tte_registry.engine.shortcuts import int8, onednn, shared_pass, widened
+from tte_registry.engine.shortcuts import int8, onednn, shared_pass, small_maps, widened
 from tte_registry.engine.shortcuts.class_token import prune_last_blocks
 from tte_registry.engine.shortcuts.fusion import Fusing
+from tte_registry.engine.shortcuts.live_rows import LiveRows
 from tte_registry.engine.shortcuts.tape import Tape
 from tte_registry.engine.shortcuts.trial import Trial
 
@@ -28,8 +29,10 @@ NAMES = {
     "class_token",
     "fusion",
     "gelu_epilogue",
+    "live_rows",
     "onednn",
     "shared_pass",
+    "small_maps",
     "tape",
     "widened",
 }
@@ -37,8 +40,9 @@ NAMES = {
 
 # In a smaller model, a tape or another memory layout costs more than it saves.
 SMALLEST_TUNED_MODEL = 1_000_000
-# On a CPU, channels-last reorders the weights on every call, which only a larger batch repays.
+# On a CPU, channels-last reorders the weights on every call. Enough samples or pixels repay that.
 SMALLEST_CHANNELS_LAST_BATCH = 8
+MOST_REORDERED_WEIGHTS_A_PIXEL = 200
 
 
 class Shortcuts:
@@ -53,6 +57,15 @@ class Shortcuts:
         if "onednn" in NAMES and on_cpu and not network.arithmetic.low and onednn.is_faster():
             onednn.reroute_products(network.model, network.flat.owners)
             self.taken.add("onednn")
+        self._live_rows = LiveRows()
+        reroutes = {
+            "live_rows": self._live_rows.reroute,
+            "small_maps": small_maps.reroute_convolutions,
+        }
+        plain = on_cpu and not (network.arithmetic.low or network.compiled)
+        if plain and network.size >= SMALLEST_TUNED_MODEL:
+            layers = network.model, network.flat.owners
+            self.taken |= {name for name in reroutes if name in NAMES and reroutes[name](*layers)}
         emulated = on_cpu and widened.is_emulated(network.arithmetic.dtype)
         if "widened" in NAMES and emulated and not network.compiled:
             self.taken.add("widened")
@@ -103,10 +116,12 @@ class Shortcuts:
         weights: Tensor,
         statistics: Statistics,
         keep: Tensor | None = None,
+        *,
+        masked: bool = True,
     ) -> Output:
-        """As `Network.run`."""
-        repays = self._on_gpu_path or len(batch) >= SMALLEST_CHANNELS_LAST_BATCH
-        if "channels_last" in self.taken and repays and batch.main.ndim == 4:
+        """As `Network.run`. Unless `masked`, it may read values on the host."""
+        self._live_rows.may_look = not masked or self._network.outputs.wanted  # Never a graph.
+        if "channels_last" in self.taken and batch.main.ndim == 4 and self._repays_layout(batch):
             batch = batch.channels_last()
         if "fusion" not in self.taken:
             return self._network.run(batch, weights, statistics, keep)
@@ -134,6 +149,18 @@ class Shortcuts:
     ) -> Output:
         mode = partial(Fusing, epilogues=epilogues)
         return self._network.run(batch, weights, statistics, keep, mode)
+
+    def _repays_layout(self, batch: Batch) -> bool:
+        if self._on_gpu_path or len(batch) >= SMALLEST_CHANNELS_LAST_BATCH:
+            return True
+        pixels = len(batch) * batch.main.shape[2:].numel()
+        return self._reordered_weights <= MOST_REORDERED_WEIGHTS_A_PIXEL * pixels
+
+    @cached_property
+    def _reordered_weights(self) -> int:
+        """A 1×1 kernel is the same in both layouts."""
+        kernels = (p for p in self._network.plain.parameters() if p.shape[2:].numel() > 1)
+        return sum(kernel.numel() for kernel in kernels)
 
     @cached_property
     def _convolves(self) -> bool:

@@ -25,6 +25,10 @@ class FrozenProduct(torch.autograd.Function):
         return ctx.product.backward(gradient), None
 
 
+def is_frozen(layer: nn.Linear) -> bool:
+    return not (layer.weight.requires_grad or (layer.bias is not None and layer.bias.requires_grad))
+
+
 def plain_layers(model: nn.Module, kind: type[nn.Module]) -> list[Any]:
     """The fp32 layers of exactly this class, whose weight and forward no one has replaced."""
     return [

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_input
 
-from tte_registry.engine.shortcuts.frozen_product import FrozenProduct, plain_layers
+from tte_registry.engine.shortcuts.frozen_product import FrozenProduct, is_frozen, plain_layers
 
 # Below this many multiplications, calling another library costs more than it saves.
 SMALLEST_PRODUCT = 2**21
@@ -40,7 +40,7 @@ class OneDNN:
     def __call__(self, x: Tensor) -> Tensor:
         weight, bias = self.layer.weight, self.layer.bias
         small = x.numel() * len(weight) < SMALLEST_PRODUCT
-        if small or weight.requires_grad or (bias is not None and bias.requires_grad):
+        if small or not is_frozen(self.layer):
             return F.linear(x, weight, bias)
         return FrozenProduct.apply(x, _OneDNNProduct(weight, bias))
 
