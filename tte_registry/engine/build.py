@@ -194,7 +194,7 @@ def method_parameters(hooks: Hooks, layers: Layers) -> dict[str, float]:
         answer if isinstance(answer, Mapping) else dict.fromkeys(answer, 1.0)
         for answer in hooks.answers("tte_parameters", layers=layers)
     ]
-    names = set.intersection(*map(set, answers or [layers.norm]))
+    names = set.intersection(*map(set, answers)) if answers else set(layers.norm)
     if unknown := sorted(names - set(layers.all)):
         raise TTEError(f"{hooks.name}.tte_parameters names {unknown[0]!r}, which the model lacks")
     # A method that asks for none may have parameters of its own.
