@@ -70,6 +70,16 @@ def test_in_a_list_of_numbers_a_folder_is_a_name_and_no_index():
 
 
 @pytest.mark.parametrize("subset", ["r", "a"])
+def test_sorting_numbers_is_refused_where_training_may_have_done_it_either_way():
+    names = [str(number) for number in range(1, 13)]
+    assert Classes.in_sorted_order(names, 12, in_table=False).label("10") == 1
+    assert Classes.in_sorted_order(names[:9], 9, in_table=True).label("9") == 8
+    with pytest.raises(TTEError, match="one way as numbers and another as text"):
+        Classes.in_sorted_order(names, 12, in_table=True)
+    with pytest.raises(TTEError, match=r"3 classes \('Dog', 'cat', 'dog'\) but the model has 2"):
+        Classes.in_sorted_order(["cat", "dog", "Dog"], 2, in_table=True)
+
+
 def test_imagenet_r_and_a_are_known_by_their_classes(subset):
     wnids = pkgutil.get_data("timm.data", f"_info/imagenet_{subset}_synsets.txt").decode().split()
     assert is_imagenet_subset(Path("renamed"), wnids)

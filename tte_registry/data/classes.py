@@ -1,6 +1,7 @@
 """Which of a model's outputs a name stands for, be it a folder's or a table's."""
 
 import re
+import textwrap
 import unicodedata
 import zlib
 from collections import defaultdict
@@ -39,14 +40,20 @@ class Classes:
         return cls(count, names)
 
     @classmethod
-    def in_sorted_order(cls, names: Collection[str], count: int) -> "Classes":
+    def in_sorted_order(cls, names: Collection[str], count: int, *, in_table: bool) -> "Classes":
         """As torchvision's ImageFolder and scikit-learn's LabelEncoder number them."""
+        names, cure = sorted(names), "list the model's with --classes FILE"
         if len(names) != count:
+            found = textwrap.shorten(", ".join(map(repr, names)), 200)
             raise TTEError(
-                f"the data has {len(names):,} classes but the model has {count:,}, so sorting "
-                "cannot number them: list the model's with --classes FILE"
+                f"the data has {len(names):,} classes ({found}) but the model has {count:,}, so "
+                f"sorting cannot number them: {cure}"
             )
-        return cls(count, sorted(names))
+        # A folder's name is always text, but training may have read a table's cells as numbers.
+        numbers = [canonical(name) for name in names]
+        if in_table and all(map(str.isdecimal, numbers)) and numbers != sorted(numbers, key=float):
+            raise TTEError(f"the classes sort one way as numbers and another as text: {cure}")
+        return cls(count, names)
 
     def name(self, label: int) -> str:
         return self._names[label] if self._names else str(label)

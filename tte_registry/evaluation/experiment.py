@@ -165,7 +165,8 @@ class Experiment:
             )
         count = logits.shape[1]
         if self.settings.classes == SORTED:
-            return Classes.in_sorted_order(self.inputs.class_names, count)
+            in_table = self.settings.labels is not None
+            return Classes.in_sorted_order(self.inputs.class_names, count, in_table=in_table)
         if isinstance(self.settings.classes, Path):
             return Classes.from_file(self.settings.classes, count)
         names = self.loaded.class_names
