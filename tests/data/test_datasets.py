@@ -62,14 +62,6 @@ def test_a_bad_class_list_is_named(tmp_path, content, message):
         Classes.from_file(tmp_path / "classes.txt", 3).label("a")
 
 
-def test_in_a_list_of_numbers_a_folder_is_a_name_and_no_index():
-    classes = Classes(3, ["1", "2", "3"])
-    assert [classes.label(folder) for folder in ("1", "01", "003")] == [0, 0, 2]
-    with pytest.raises(TTEError, match="'0' is not among the numbers"):
-        classes.label("0")
-
-
-@pytest.mark.parametrize("subset", ["r", "a"])
 def test_sorting_numbers_is_refused_where_training_may_have_done_it_either_way():
     names = [str(number) for number in range(1, 13)]
     assert Classes.in_sorted_order(names, 12, in_table=False).label("10") == 1
@@ -80,6 +72,14 @@ def test_sorting_numbers_is_refused_where_training_may_have_done_it_either_way()
         Classes.in_sorted_order(["cat", "dog", "Dog"], 2, in_table=True)
 
 
+def test_in_a_list_of_numbers_a_folder_is_a_name_and_no_index():
+    classes = Classes(3, ["1", "2", "3"])
+    assert [classes.label(folder) for folder in ("1", "01", "003")] == [0, 0, 2]
+    with pytest.raises(TTEError, match="'0' is not among the numbers"):
+        classes.label("0")
+
+
+@pytest.mark.parametrize("subset", ["r", "a"])
 def test_imagenet_r_and_a_are_known_by_their_classes(subset):
     wnids = pkgutil.get_data("timm.data", f"_info/imagenet_{subset}_synsets.txt").decode().split()
     assert is_imagenet_subset(Path("renamed"), wnids)
