@@ -1,16 +1,20 @@
-"""Adapts pretrained models on photos twice, by a fast path and by the eager fp32 step.
+"""Adapts pretrained models on photos twice, by a fast path and by the eager step.
 
     python -m benchmarks.speed.agreement defaults PHOTOS
     python -m benchmarks.speed.agreement simulated PHOTOS
+    python -m benchmarks.speed.agreement simulated64 PHOTOS
     python -m benchmarks.speed.agreement bf16 TINY_IMAGENET --widen
 
-defaults   whatever `tte.adapt` chooses on this device.
-simulated  a GPU's path on a CPU, in fp32: the kernels in Triton's interpreter, and a stand-in for
-           graph replay. It fails unless the two runs are equal up to rounding.
-bf16       SAR with TTE as published, among the folder's own classes. It fails if top-1 moves by
-           more than half a point.
+defaults     whatever `tte.adapt` chooses on this device.
+simulated    a GPU's path on a CPU, in fp32: the kernels in Triton's interpreter, and a stand-in
+             for graph replay. It fails unless the two runs are equal up to rounding.
+simulated64  the same with both networks in float64, under tighter limits. In fp32, rounding flips
+             a few of a ResNet's ReLUs, and that moves its gradient by more than a fault might.
+bf16         SAR with TTE as published, among the folder's own classes. It fails if top-1 moves by
+             more than half a point.
 """
 
+import copy
 import os
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
@@ -34,7 +38,7 @@ from benchmarks.speed.setting import Setting
 from tests.support.replay import SimulatedRecorder
 from tte_registry.engine.execution import graphs
 
-EAGER = {"precision": "fp32", "backend": "torch", "execution": "compacted"}
+EAGER = {"backend": "torch", "execution": "compacted"}
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Check:
     both: dict[str, Any] = field(default_factory=dict)
     limits: dict[str, float] = field(default_factory=dict)
     simulated: bool = False
+    float64: bool = False
     own_classes: bool = False
     models: tuple[str, ...] = ("tiny", "resnet18")
     methods: tuple[str, ...] = ("auto", *METHODS)
@@ -53,17 +58,15 @@ class Check:
     noise: float = 0.15
 
 
+SIMULATED = Check(
+    {"backend": "triton"}, simulated=True, samples=92, batch_size=16, image_size=128, noise=0.05
+)
 CHECKS = {
     "defaults": Check({}),
-    "simulated": Check(
-        {"precision": "fp32", "backend": "triton"},
-        limits={"logit_gap": 1e-3, "update_gap": 1e-2},
-        simulated=True,
-        samples=92,
-        batch_size=16,
-        image_size=128,
-        noise=0.05,
+    "simulated": replace(
+        SIMULATED, limits={"logit_gap": 1e-3, "update_gap": 1e-2}, models=("tiny",)
     ),
+    "simulated64": replace(SIMULATED, limits={"logit_gap": 1e-4, "update_gap": 1e-4}, float64=True),
     "bf16": Check(
         {"precision": "bf16"},
         both={"ensemble": tte.Ensemble.paper()},
@@ -88,8 +91,11 @@ def agreement(folder: Path, case: Case, check: Check, widen: bool = False) -> Ro
         both["classes"] = [label for label, wnid in enumerate(names) if (folder / wnid).is_dir()]
         columns = batches[0][1].new_tensor(both["classes"])
         batches = [(images, torch.searchsorted(columns, labels)) for images, labels in batches]
+    if check.float64:
+        model = copy.deepcopy(model).double()
+    exact = {"precision": None if check.float64 else "fp32", **EAGER}
 
-    eager, expected, true_change = _adapt(model, case.method, batches, both | EAGER)
+    eager, expected, true_change = _adapt(model, case.method, batches, both | exact)
     with setting.products(), ExitStack() as stack:
         if check.simulated:
             stack.enter_context(patch.object(graphs, "recorder_for", lambda _: SimulatedRecorder()))
@@ -133,9 +139,7 @@ def _adapt(
 
 def run_check(jobs: Jobs, folder: Path, name: str, check: Check, widen: bool = False) -> None:
     for case in cases(check.models, [check.batch_size], check.methods, shares=()):
-        title = (
-            f"{case}, {check.samples:,} photos at {check.image_size} px: {name} beside eager fp32"
-        )
+        title = f"{case}, {check.samples:,} photos at {check.image_size} px: {name} beside eager"
         jobs.run(title, partial(agreement, folder, case, check, widen))
 
 

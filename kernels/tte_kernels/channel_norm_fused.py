@@ -32,6 +32,7 @@ from tte_kernels._norm_fused import (
 )
 
 ADJACENT_CHANNELS = 32  # of a channels-last tile: 64 bytes in bf16
+INTERPRETED_CHANNELS = 128  # the interpreter runs programs one by one, so it gets fewer
 MAX_GROUP = 1024
 MAX_POSITIONS = 2**30  # they are counted in 32 bits, as they must be divided
 PROGRAMS = 528  # four for each of an H100's processors
@@ -46,7 +47,9 @@ class Tiling:
         self.positions = x.numel() // (sets * self.channels)
         # How many positions lie side by side in memory, which is also a channel's stride.
         self.run = 1 if is_channels_last(x) else x.numel() // (len(x) * self.channels)
-        adjacent = ADJACENT_CHANNELS if self.run == 1 or interpreted_tile(x) else 1
+        adjacent = ADJACENT_CHANNELS if self.run == 1 else 1
+        if interpreted_tile(x):
+            adjacent = INTERPRETED_CHANNELS if group == 1 else ADJACENT_CHANNELS
         self.block_width = power_of_2(max(group, min(adjacent, self.channels)))
         self.width = self.block_width // group * group
         self.block_length = tile_length(x, self.positions, self.block_width)

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from tte_kernels import zero_ruled_out
 from tte_registry.engine.model.batch import Batch
 from tte_registry.engine.model.batch_norm import Statistics
 from tte_registry.engine.model.network import Network
@@ -56,8 +57,7 @@ class Trial:
         """The logits, and a gradient if anything is adapted."""
         weights = self._network.source.clone().requires_grad_()
         with torch.enable_grad():
-            logits = run(self._batch, self._index, weights).float()
-            logits = logits.where(logits.abs() < 1e4, 0.0)  # A class may be masked.
+            logits = zero_ruled_out(run(self._batch, self._index, weights))
             if not logits.requires_grad:
                 return [logits]
             return [logits.detach(), *torch.autograd.grad(logits.square().mean(), weights)]
