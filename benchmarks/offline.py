@@ -2,7 +2,7 @@
 
     python -m benchmarks.offline prepare PHOTOS          # here, with a network
     python -m benchmarks.offline run                     # there: the headline benchmark
-    python -m benchmarks.offline run pytest -m gpu       # there: any module, with its arguments
+    python -m benchmarks.offline run MODULE ...          # there: any other, such as pytest
 
 `prepare` fills the folder .offline, which git ignores, with wheels, two small pretrained models and
 some of the photos. Copy it along with the repository. `run` needs only the standard library.
@@ -28,6 +28,7 @@ PRESENT = {
     *("torch", "torchvision", "triton", "timm", "safetensors", "numpy", "pillow", "scikit-learn"),
     *("matplotlib", "filelock", "jinja2", "pluggy", "rich", "typer"),
 }
+FOR_TESTS = ("hypothesis", "pytest-xdist")
 
 
 def prepare(photos: Path, python_version: str) -> None:
@@ -67,7 +68,7 @@ def _fetch_wheels(folder: Path, python_version: str) -> None:
     lacking = [requirement for requirement in needed if _project(requirement) not in PRESENT]
     platforms = [f"--platform=manylinux{tag}_x86_64" for tag in ("_2_28", "_2_17", "2014")]
     target = ["--only-binary=:all:", f"--python-version={python_version}", *platforms]
-    _pip("download", *target, "--dest", folder, *lacking)
+    _pip("download", *target, "--dest", folder, *lacking, *FOR_TESTS)
     _pip("wheel", "--no-deps", "--wheel-dir", folder, ROOT)
     for wheel in folder.iterdir():
         if _project(wheel.name.partition("-")[0]) in PRESENT:

@@ -114,7 +114,7 @@ def branch(y: Tensor) -> Tensor:
     The norm's backward kernel then adds the two gradients as it reads them, which saves autograd
     a launch and two passes. So a gradient that is taken at y itself lacks this reader's part.
     """
-    return _Branch.apply(y) if hasattr(y.grad_fn, "of_branch") else y
+    return _Branch.apply(y) if getattr(y.grad_fn, "takes_branch", False) else y
 
 
 class _Branch(torch.autograd.Function):
@@ -222,7 +222,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     y, statistics = output
     ctx.through = ctx.needs_input_grad[0] and not (frozen or as_prior)
     ctx.sums = ctx.through or any(ctx.needs_input_grad[2:4])
-    ctx.channels_last, ctx.of_branch = is_channels_last(x), None
+    ctx.channels_last = is_channels_last(x)
+    ctx.takes_branch, ctx.of_branch = ctx.group <= ADJACENT_CHANNELS, None  # wider ones would spill
     # The ReLU is redone from x if that is read anyway, and no residual came between.
     needs_y = ctx.relu and (residual is not None or not ctx.sums)
     mean, variance = (mean, variance) if frozen else statistics[:2]
