@@ -40,9 +40,8 @@ NAMES = {
 
 # In a smaller model, a tape or another memory layout costs more than it saves.
 SMALLEST_TUNED_MODEL = 1_000_000
-# On a CPU, channels-last reorders the weights on every call. Enough samples or pixels repay that.
-SMALLEST_CHANNELS_LAST_BATCH = 8
-MOST_REORDERED_WEIGHTS_A_PIXEL = 200
+# On a CPU, channels-last reorders the weights on every call. Each pixel repays that for so many.
+REORDERED_WEIGHTS_A_PIXEL = 200
 
 
 class Shortcuts:
@@ -87,9 +86,11 @@ class Shortcuts:
         # A CPU's channels-last GroupNorm is slow in half precision.
         layout_pays = gpu or network.has_batch_norm or not network.arithmetic.low
         rows_are_data = list(batch.tensors) == batch.data_keys
+        # A model that takes a list of images lays them out anew.
+        holds_images = batch.main.ndim == 4 and not batch.form.lists
         pays = {
             "fusion": gpu,
-            "channels_last": large and layout_pays and batch.main.ndim == 4 and self._convolves,
+            "channels_last": large and layout_pays and holds_images and self._convolves,
             "tape": large and selects and rows_are_data and len(batch) > 1,
             "shared_pass": gpu and rows_are_data and len(batch) <= shared_pass.LARGEST_BATCH,
         }
@@ -151,16 +152,16 @@ class Shortcuts:
         return self._network.run(batch, weights, statistics, keep, mode)
 
     def _repays_layout(self, batch: Batch) -> bool:
-        if self._on_gpu_path or len(batch) >= SMALLEST_CHANNELS_LAST_BATCH:
-            return True
         pixels = len(batch) * batch.main.shape[2:].numel()
-        return self._reordered_weights <= MOST_REORDERED_WEIGHTS_A_PIXEL * pixels
+        return self._on_gpu_path or pixels >= self._fewest_pixels
 
     @cached_property
-    def _reordered_weights(self) -> int:
-        """A 1×1 kernel is the same in both layouts."""
-        kernels = (p for p in self._network.plain.parameters() if p.shape[2:].numel() > 1)
-        return sum(kernel.numel() for kernel in kernels)
+    def _fewest_pixels(self) -> float:
+        """A 1×1 kernel is the same in both layouts, and GroupNorm gives back most of the gain."""
+        model = self._network.plain
+        reordered = sum(p.numel() for p in model.parameters() if p.shape[2:].numel() > 1)
+        grouped = any(isinstance(module, nn.GroupNorm) for module in model.modules())
+        return reordered / REORDERED_WEIGHTS_A_PIXEL * (4 if grouped else 1)
 
     @cached_property
     def _convolves(self) -> bool:
