@@ -8,7 +8,7 @@ takes ViT-tiny and ViT-small at batch 16, with bf16 on both sides.
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from benchmarks.speed.cases import Case, add_case_options, cases
 from benchmarks.speed.setting import Setting, repeat
 from tte_methods.parts.plpd import GRID, shuffle_patches
 from tte_registry.engine.passes.draws import Draws
+from tte_registry.engine.shortcuts.widened import is_emulated
 
 NOISE = 0.26
 
@@ -74,9 +75,11 @@ def time_on_photos(folder: Path, case: Case, setting: Setting, noise: float = NO
         answers[name].append(contenders[name](images))
 
     steps: dict[str, Callable[[], object]] = {name: partial(next_batch, name) for name in answers}
-    with setting.products():
+    emulated = not ON_GPU and setting.autocast and is_emulated(torch.bfloat16)
+    with replace(setting, widen=setting.widen or emulated).products():  # Spares only untimed steps.
         for step in steps.values():
             repeat(step, setting.warm_up)
+    with setting.products():
         variants = setting.time(steps)
     for name, contender in contenders.items():
         variants[name] |= {**contender.figures(), "top_1": top_1(answers[name], batches)}
