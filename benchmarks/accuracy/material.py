@@ -22,6 +22,7 @@ from benchmarks.accuracy.streams import Stream
 
 MODELS = {
     "vit": "vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+    "deit": "deit_tiny_patch16_224.fb_in1k",
     "convnext": "convnext_atto.d2_in1k",
     "resnet18": "resnet18.a1_in1k",
     "mobilenet": "mobilenetv3_small_100.lamb_in1k",
@@ -59,9 +60,9 @@ def clean_sample(data: Path, stream: Stream, count: int) -> Tensor:
 
 
 def _part(stream: Stream) -> slice:
-    """The halves share no image of the two large sets. PACS's other photos fit the heads."""
+    """Tuning takes every other image of the two large sets. PACS's other photos fit the heads."""
     if stream.images in ("cifar10", "tiny-imagenet"):
-        return slice(stream.half == "held-out", None, 2)
+        return slice(stream.half != "tuning", None, 2)
     return slice(1, None, 2) if stream.images == "pacs-photo" else slice(None)
 
 
@@ -100,7 +101,7 @@ def _model(data: Path, name: str, side: int, family: str) -> nn.Module:
         model.load_state_dict(load_file(data / "cifar10/resnet20.safetensors"))
         model.get_classifier = MethodType(lambda self: self.linear, model)  # As in timm.
         return model.eval()
-    size = {"img_size": side} if name == "vit" else {}
+    size = {"img_size": side} if name in ("vit", "deit") else {}
     model = timm.create_model(MODELS[name], pretrained=True, **size).eval()
     if family == "tiny":
         wnids = ImageNetInfo().label_names()

@@ -13,13 +13,14 @@ from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import get_args
 
 import torch
 
 import tte_registry as tte
 from benchmarks.accuracy.contenders import DEFAULTS, RIVALS, Answer, contender
 from benchmarks.accuracy.material import Material, clean_sample, material
-from benchmarks.accuracy.streams import STREAMS
+from benchmarks.accuracy.streams import STREAMS, Half
 from benchmarks.rows import Row, store
 
 ROWS = Path(__file__).parents[1] / "results" / "accuracy.jsonl"
@@ -69,7 +70,7 @@ def stored_rows(path: Path = ROWS) -> list[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
-    parser.add_argument("--half", choices=["tuning", "held-out"])
+    parser.add_argument("--half", choices=get_args(Half))
     parser.add_argument("--streams", nargs="+", default=["*"], help="names, with wildcards")
     parser.add_argument("--contenders", nargs="+", default=[*RIVALS, *DEFAULTS])
     parser.add_argument("--rows", type=Path, default=ROWS)

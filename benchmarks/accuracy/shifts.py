@@ -45,11 +45,52 @@ def jpeg(images: Tensor, generator: torch.Generator) -> Tensor:
     return T.jpeg((255 * images).round().byte(), 15) / 255
 
 
+def pixelation(images: Tensor, generator: torch.Generator) -> Tensor:
+    return F.interpolate(F.avg_pool2d(images, 2), images.shape[2:])
+
+
+def speckle(images: Tensor, generator: torch.Generator) -> Tensor:
+    return images * (1 + 0.25 * torch.randn(images.shape, generator=generator))
+
+
+def glare(images: Tensor, generator: torch.Generator) -> Tensor:
+    return 0.7 * images + 0.5
+
+
+def ripples(images: Tensor, generator: torch.Generator) -> Tensor:
+    """Each pixel moves by about one pixel, much as its neighbours do."""
+    side = images.shape[-1]
+    moves = torch.randn(len(images), 2, side // 4, side // 4, generator=generator) * 2 / side
+    grid = F.affine_grid(torch.eye(2, 3).expand(len(images), 2, 3), list(images.shape), False)
+    grid = grid + F.interpolate(moves, side, mode="bilinear").movedim(1, -1)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+
+def tint(images: Tensor, generator: torch.Generator) -> Tensor:
+    """As under a sodium lamp."""
+    return images * torch.tensor([1.1, 0.7, 0.25]).view(3, 1, 1)
+
+
+def zoom(images: Tensor, generator: torch.Generator) -> Tensor:
+    frames = [T.affine(images, 0, [0, 0], 1 + 0.05 * step, [0], 2) for step in range(5)]
+    return torch.stack(frames).mean(0)
+
+
+def snow(images: Tensor, generator: torch.Generator) -> Tensor:
+    flakes = torch.rand(len(images), 1, *images.shape[2:], generator=generator) < 0.02
+    return (0.8 * images + 0.2).lerp(
+        images.new_ones(()), F.max_pool2d(0.7 * flakes, (3, 1), 1, (1, 0))
+    )
+
+
 def none(images: Tensor, generator: torch.Generator) -> Tensor:
     return images
 
 
 SHIFTS: dict[str, Shift] = {
     shift.__name__: shift
-    for shift in (none, noise, contrast, blur, impulses, fog, motion, darkness, jpeg)
+    for shift in (
+        *(none, noise, contrast, blur, impulses, fog, motion, darkness, jpeg),
+        *(pixelation, speckle, glare, ripples, tint, zoom, snow),
+    )
 }

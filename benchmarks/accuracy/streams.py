@@ -1,9 +1,9 @@
-"""The streams: a half that the defaults were tuned on, and a half that they were not."""
+"""The streams: those that the defaults were tuned and validated on, and those held out of both."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-Half = Literal["tuning", "held-out"]
+Half = Literal["tuning", "validation", "held-out"]
 Order = Literal["shuffled", "by class", "skewed"]
 
 
@@ -34,7 +34,7 @@ def _half(half: Half, *rows: tuple) -> list[Stream]:
 
 
 CLEAN = True
-STREAMS = _half(
+TUNING = _half(
     "tuning",
     ("vit", 112, "tiny-imagenet", "none", "by class", 64, 2000),
     ("vit", 112, "tiny-imagenet", "contrast", "shuffled", 8, 1600),
@@ -50,8 +50,9 @@ STREAMS = _half(
     ("resnet20", 32, "cifar10", "blur", "shuffled", 64, 2000),
     ("resnet20", 32, "cifar10", "none", "by class", 8, 2000, CLEAN),
     ("resnet20", 32, "cifar10", "noise none contrast blur", "skewed", 8, 2400),
-) + _half(
-    "held-out",
+)
+VALIDATION = _half(
+    "validation",
     ("vit", 112, "tiny-imagenet", "fog", "by class", 64, 2000),
     ("vit", 112, "photos", "impulses", "shuffled", 8, 1000),
     ("vit", 112, "pacs-sketch", "none", "shuffled", 1, 500),
@@ -67,3 +68,22 @@ STREAMS = _half(
     ("resnet20", 32, "cifar10", "none", "by class", 64, 2000, CLEAN),
     ("resnet20", 32, "cifar10", "motion none darkness jpeg", "by class", 8, 2400),
 )
+HELD_OUT = _half(
+    "held-out",
+    ("vit", 112, "tiny-imagenet", "pixelation", "by class", 64, 2000),
+    ("vit", 112, "photos", "speckle", "shuffled", 8, 1000),
+    ("deit", 112, "tiny-imagenet", "glare", "shuffled", 8, 1600),
+    ("deit", 112, "pacs-sketch", "none", "shuffled", 1, 500),
+    ("deit", 224, "photos", "none", "shuffled", 64, 256, CLEAN),
+    ("convnext", 96, "tiny-imagenet", "ripples tint zoom", "by class", 8, 1800),
+    ("convnext", 128, "pacs-photo", "snow", "skewed", 64, 1000),
+    ("resnet18", 96, "photos", "snow", "shuffled", 8, 800),
+    ("resnet18", 224, "photos", "none", "shuffled", 8, 400, CLEAN),
+    ("mobilenet", 128, "pacs-cartoon", "none", "by class", 64, 700),
+    ("mobilenet", 128, "tiny-imagenet", "speckle", "by class", 64, 2000),
+    ("resnet20", 32, "cifar10", "glare", "shuffled", 1, 800),
+    ("resnet20", 32, "cifar10", "ripples", "shuffled", 64, 2000),
+    ("resnet20", 32, "cifar10", "none", "skewed", 64, 2000, CLEAN),
+    ("resnet20", 32, "cifar10", "snow none zoom pixelation", "by class", 8, 2400),
+)
+STREAMS = TUNING + VALIDATION + HELD_OUT
