@@ -35,6 +35,8 @@ class Method(nn.Module):
     """TTE's dropout, unless the user gives one. By default it follows the architecture."""
     gentle: ClassVar[bool] = False
     """Whether its steps are known to do little harm, so that the watch may trust it unproven."""
+    choosy: ClassVar[bool] = False
+    """Whether a budget should go to the samples whose answers are surest, and not to any."""
     lr_factor: float = 1.0
     """The learning rate of the method's own parameters, as a multiple of the model's."""
 

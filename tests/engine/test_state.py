@@ -51,7 +51,8 @@ def test_another_process_continues_exactly(tmp_path):
 
 
 def test_the_seed_decides_the_draws():
-    runs = [run(adapter_for("deyo", seed=seed), golden_images()[:3]) for seed in (0, 0, 1)]
+    adapters = [adapter_for("deyo", seed=seed, ensemble="paper") for seed in (0, 0, 1)]
+    runs = [run(adapter, golden_images()[:3]) for adapter in adapters]
     assert torch.equal(runs[0], runs[1])
     assert not torch.equal(runs[0], runs[2])
 

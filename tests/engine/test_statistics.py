@@ -1,11 +1,14 @@
 """BatchNorm's statistics: remembered by default, and the batch's where that is asked for."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
 import tte_registry as tte
 from tests.support.digits import accuracy, batch_norm_network, digit_batches
 from tests.support.models import assert_same_state, golden_images, golden_model, run
+from tte_registry.engine import statistics
 
 EXECUTIONS = ["masked", "compacted"]
 SHIFT = 0.25
@@ -27,6 +30,35 @@ def warm(method):
 def test_a_shift_is_corrected_whatever_the_batch_size(method, batch_size):
     model, batches = batch_norm_network(), digit_batches(batch_size, shift=SHIFT)[:200]
     assert accuracy(tte.adapt(model, method), batches) > accuracy(model, batches) + 5
+
+
+SLIGHT, PLAIN = 0.33, 0.7  # Of a deviation: distances of 0.014 and 0.06.
+
+
+@pytest.mark.parametrize(
+    ("offset", "changed", "surer", "shift", "corrected"),
+    [
+        (SLIGHT, 0.5, 0.0, 1, True),
+        (SLIGHT, 0.5, -0.06, 0, False),
+        (PLAIN, 0.5, -0.06, 1, True),
+        (PLAIN, 0.5, -0.2, 1, False),
+        (PLAIN, 0.15, -0.03, 1, False),
+    ],
+)
+def test_a_correction_must_change_labels_and_keep_them_sure(
+    offset, changed, surer, shift, corrected
+):
+    model, clean = golden_model("bn"), golden_images("source_images")
+    torch.optim.swa_utils.update_bn([clean], model)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.running_mean += offset * layer.running_var.sqrt()
+            layer.bias.data += offset * layer.weight.data
+    adapter = tte.adapt(model, "norm")
+    with patch.object(statistics, "_effect", return_value=torch.tensor([changed, surer])):
+        run(adapter, [clean] * 40)
+    assert adapter.stats.shift == shift
+    assert torch.allclose(adapter.predict(clean), model(clean), atol=1e-5) != corrected
 
 
 @pytest.mark.parametrize("method", ["tent", "norm"])

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def give(engine: Engine, answer: Pass) -> Tensor:
     """A step's logits. Once they are given, the method and the safeguards take note."""
     logits, context = logits_of(engine, answer), answer.context
-    shares = [one for one in (engine.guard.share, engine.statistics.shift) if one is not None]
+    shares = [one for one in (engine.guard.share, engine.statistics.correction) if one is not None]
     if shares and (engine.guard.share is not None or not len(engine.weights)):
         engine.meters.count_answers(from_source=sum(shares[1:], shares[0]) == 0)
     if engine.hooks.has("tte_observe"):

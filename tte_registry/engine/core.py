@@ -77,8 +77,9 @@ class Engine:
             if not settings.episodic:
                 learnt = self.learnt_weights[-1]
                 gentle = all(named.method.gentle for named in hooks.methods)
+                shift = self.statistics.correction
                 self.guard = Safeguards(
-                    tte, state, meters, rates, ranks, source, learnt, gentle=gentle
+                    tte, state, rates, ranks, source, learnt, gentle=gentle, shift=shift
                 )
 
     def set_up(self, signature: Signature) -> None:

@@ -6,9 +6,11 @@ from tte_registry.engine.core import Engine
 from tte_registry.engine.meters import Stats
 from tte_registry.engine.statistics import RememberedStatistics
 
-# Points of accuracy for each point of what is measured, fitted on the benchmark's tuning half.
-PER_WATCHED_GAIN = 3.5
-PER_LABEL_THAT_STATISTICS_CHANGE = 0.45
+# Points of accuracy for each point of what is measured, fitted on the benchmark's tuning streams.
+PER_WATCHED_GAIN = 2.8
+# Over the root of the number of classes: among many, most changes go from one wrong to another.
+PER_LABEL_THAT_STATISTICS_CHANGE = 1.3
+FEWEST_CLASSES = 7  # That it was fitted on.
 
 
 def read_stats(engine: Engine) -> Stats:
@@ -22,10 +24,11 @@ def read_stats(engine: Engine) -> Stats:
         agreement, gain = 1 - share * watched.changed, PER_WATCHED_GAIN * share * watched.gain
         shift = watched.doubt
     if isinstance(statistics, RememberedStatistics):
-        changed = float(statistics.shift * statistics.changed)
+        changed = float(statistics.correction * statistics.changed)
         agreement *= 1 - changed
-        gain += PER_LABEL_THAT_STATISTICS_CHANGE * changed
-        shift = max(shift, float(statistics.shift))
+        classes = max(FEWEST_CLASSES, engine.network.signature.num_classes)
+        gain += PER_LABEL_THAT_STATISTICS_CHANGE / classes**0.5 * changed
+        shift = float(statistics.shift)
     return replace(
         stats, adapted_share=adapted / answered, agreement=agreement, gain=100 * gain, shift=shift
     )

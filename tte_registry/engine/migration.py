@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from tte_registry.engine.tte.constants import GRACE_SAMPLES, MEMORY, PRIOR, TRUST
+from tte_registry.engine.tte.constants import MEMORY, PRIOR, TRUST
 
 # What version 1 did not have, or had under the same name with another meaning.
 NEW = (
@@ -18,6 +18,7 @@ NEW = (
     "recentring.",
 )
 # Its constants.
+GRACE_SAMPLES = 128  # Until then its ensemble answered, unproven.
 FULL_GAIN = 0.04
 LARGEST_BIAS = 0.25
 
@@ -55,13 +56,11 @@ def _watch(old: Mapping[str, Tensor], initial: Mapping[str, Tensor]) -> dict[str
     trust = old["watch.trusted"] * old["watch.gain"].float() / FULL_GAIN
     new = {
         "watch.pace": old["watch.pace"],
-        "watch.trust": trust,
+        "watch.trust": trust.maximum(old["stats.samples"] < GRACE_SAMPLES),
         "watch.gain": _as_recent_mean(
             (TRUST.start + trust * (TRUST.end - TRUST.start)) * (trust > 0)
         ),
     }
-    if "watch.share" in initial:
-        new["watch.share"] = trust.maximum(old["stats.samples"] < GRACE_SAMPLES)
     if "ensemble.weights" in old and old["ensemble.weights"].shape == initial["watch.good"].shape:
         new["watch.good"] = initial["watch.good"].cpu().lerp(old["ensemble.weights"], trust)
     return new

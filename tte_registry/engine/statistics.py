@@ -14,7 +14,17 @@ from tte_registry.engine.model.network import Network
 from tte_registry.engine.passes.passes import Prediction
 from tte_registry.engine.settings import Settings
 from tte_registry.engine.state import State, only_if
-from tte_registry.engine.tte.constants import MEASURED, MEASUREMENTS, SHIFT
+from tte_registry.engine.tte.constants import (
+    CREDIT_PER_CHANGE,
+    LABELS_PER_CERTAINTY,
+    MEASURED,
+    MEASUREMENTS,
+    NEEDED,
+    SHALLOW_WEIGHT,
+    SHIFT,
+    SLIGHT_SHIFT,
+    TRUST,
+)
 
 FULL_BATCH = 32
 SMALLEST_BATCH = 4
@@ -24,7 +34,7 @@ EPS = 1e-5
 class BatchStatistics:
     """The batch has a share of the statistics: a fixed one, or else one that grows with it."""
 
-    shift: Tensor | None = None
+    correction: Tensor | None = None
 
     def __init__(self, network: Network, state: State, share: float | None) -> None:
         self._share, self._unstored = share, network.lacks_statistics
@@ -62,6 +72,8 @@ class RememberedStatistics:
             1 - place / last for place, width in enumerate(self._widths) for _ in range(width)
         ]
         self._shallowness = torch.tensor(shares, dtype=torch.float32, device=device)
+        self._layer_widths = torch.tensor(self._widths, device=device)
+        self._last_channels = self._layer_widths.cumsum(0) - 1
 
         flat = flatten(stored, device).to(network.arithmetic.wide_dtype)
         self.record = state.add("statistics", flat, learnt=False)
@@ -72,11 +84,12 @@ class RememberedStatistics:
         self.count = state.zeros("statistics.count", learnt=False)
         """How many samples they remember."""
         self.shift = state.zeros("statistics.shift", learnt=False)
-        """From 0 to 1: how far the inputs have shifted, and so how far they are corrected."""
-        self.changed = state.zeros("statistics.changed", learnt=False)
-        """The share of labels that the whole correction changes."""
-        self._surer = state.zeros("statistics.surer", learnt=False)
-        """How far it raises the top class's probability."""
+        """From 0 to 1: how far the inputs have shifted."""
+        self.correction = state.zeros("statistics.correction", learnt=False)
+        """From 0 to 1: how far the statistics in use follow them."""
+        self._effect = state.zeros("statistics.effect", 2, learnt=False)
+        self.changed, self._surer = self._effect
+        """The share of labels that the correction changes, and the top probability's rise."""
         self._spatial = True
         """Whether the first layer sees many positions of a sample, as after a convolution."""
 
@@ -94,45 +107,53 @@ class RememberedStatistics:
         may_hold: Callable[[Tensor], bool],
     ) -> None:
         """`run(samples, statistics)` makes a pass."""
-        count, stored, size = samples.sum(), self._stored, self.batch_size
-        raw = stored.clone()
+        count, stored, raw = samples.sum(), self._stored, self._stored.clone()
         before = run(samples, self._supplying(partial(self._note, raw)))
-
-        # A batch that is far from what is remembered means a new shift, and the old is forgotten.
-        surprise = SHIFT(self._distance(raw, self._raw) * count / size)
         with only_if((count > 0) & raw.isfinite().all(), self.tensors):
-            self.count.mul_(1 - surprise).add_(count).clamp_(max=MEASUREMENTS * size)
-            weight = count / self.count
-            self._raw.copy_(_pooled(self._raw, raw, weight))
-            distance = self._distance(self._raw, stored)
-            self.shift.copy_(SHIFT(distance * (self.count / size).clamp(max=1)))
+            mixture = self._remember(raw, count)
+            distance = self._distance(self._raw, stored, self.count)
+            shifted = distance > SLIGHT_SHIFT.start
 
             # Each image of a dense task holds many classes.
             shares = self._shallowness + (1 - self._shallowness) * self._network.signature.dense
-            corrected, shifted = self._corrected.clone(), self.shift > 0
+            corrected, effect = self._corrected.clone(), torch.zeros_like(self._effect)
             if may_hold(shifted):
-                correct = partial(self._correct, corrected, weight, shares)
-                after = run(samples & shifted, self._supplying(correct))
-                self.changed.lerp_(_changed(before, after), weight * shifted)
-                self._surer.lerp_(_sureness(after) - _sureness(before), weight * shifted)
-            if not self._spatial:  # Then a run of one class looks like a shift in every layer.
-                self.shift.mul_(self._surer > 0)
+                correct = partial(self._correct, corrected, mixture, shares)
+                effect = _effect(before, run(samples & shifted, self._supplying(correct)))
+            self._effect.lerp_(effect, mixture.weight)
+            self._judge(distance)
+
             usable = shifted & corrected.isfinite().all()
             torch.where(usable, corrected, self._raw, out=self._corrected)
-            in_use = stored.lerp(self._corrected, shares * self.shift).split(self._widths, 1)
-            self.record.copy_(torch.cat([layer.flatten() for layer in in_use]))
+            in_use = stored.lerp(self._corrected, shares * self.correction)
+            self.record.copy_(torch.cat([layer.flatten() for layer in in_use.split(self._widths, 1)]))
+
+    def _remember(self, raw: Tensor, count: Tensor) -> "_Mixture":
+        """The old is forgotten when a new shift begins, or the one that is corrected has ended."""
+        novelty = self._distance(raw, self._raw, count)
+        ended = self.shift * (novelty > self._distance(raw, self._stored, count))
+        self.count.mul_(1 - SHIFT(novelty).maximum(ended)).add_(count)
+        mixture = _Mixture(count / self.count.clamp_(max=MEASUREMENTS * self.batch_size))
+        mixture.pool(self._raw, raw)
+        return mixture
+
+    def _judge(self, distance: Tensor) -> None:
+        """A needless correction changes few labels, and leaves the model less sure.
+
+        A plain shift is corrected unless it looks like that. A slight one may be a run of one
+        class, as may any in a network without convolutions, so it needs proof.
+        """
+        gain = self._surer.add(self.changed, alpha=CREDIT_PER_CHANGE)
+        proof = TRUST(gain * self.count / (self.count + self.batch_size))
+        plain, proven = SHIFT(distance) * self._spatial, SLIGHT_SHIFT(distance) * proof
+        needed = NEEDED(self.changed.add(self._surer, alpha=LABELS_PER_CERTAINTY))
+        torch.maximum(plain, proven, out=self.shift)
+        torch.maximum(plain * needed, proven, out=self.correction)
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [
-            self.record,
-            self._raw,
-            self._corrected,
-            self.count,
-            self.shift,
-            self.changed,
-            self._surer,
-        ]
+        judged = self.count, self.shift, self.correction, self._effect
+        return [self.record, self._raw, self._corrected, *judged]
 
     def _supplying(self, supply: Callable[[slice, Tensor], Tensor]) -> Statistics:
         """`supply` gets a layer's channels and its input's moments, and gives those to use."""
@@ -151,18 +172,25 @@ class RememberedStatistics:
         return self._stored[:, layer]
 
     def _correct(
-        self, corrected: Tensor, weight: Tensor, shares: Tensor, layer: slice, moments: Tensor
+        self, corrected: Tensor, mixture: "_Mixture", shares: Tensor, layer: slice, moments: Tensor
     ) -> Tensor:
-        corrected[:, layer] = _pooled(corrected[:, layer], moments, weight)
-        return self._stored[:, layer].lerp(corrected[:, layer], shares[layer])
+        pooled = mixture.pool(corrected[:, layer], moments)
+        return self._stored[:, layer].lerp(pooled, shares[layer])
 
-    def _distance(self, one: Tensor, other: Tensor) -> Tensor:
-        """Bhattacharyya's between normal distributions: the median layer's mean over channels."""
+    def _distance(self, one: Tensor, other: Tensor, samples: Tensor) -> Tensor:
+        """Bhattacharyya's between normal distributions: the median layer's mean over channels.
+
+        A change of light or colour may show in the first third of the layers alone. Fewer
+        `samples` than a batch would look far by chance, and count for less.
+        """
         first, second = one[1] + EPS, other[1] + EPS
         apart = (one[0] - other[0]).square() / (first + second) / 4
         unlike = ((first + second) / 2).log() / 2 - (first.log() + second.log()) / 4
-        layers = torch.stack([part.mean() for part in (apart + unlike).split(self._widths)])
-        return layers.sort().values[(len(layers) - 1) // 2]
+        totals = (apart + unlike).cumsum(0)[self._last_channels]
+        layers = totals.diff(prepend=totals.new_zeros(1)) / self._layer_widths
+        median = layers.sort().values[(len(layers) - 1) // 2]
+        shallow = SHALLOW_WEIGHT * layers[: (len(layers) + 2) // 3].mean()
+        return median.maximum(shallow) * (samples / self.batch_size).clamp(max=1)
 
 
 def choose_statistics(
@@ -188,18 +216,20 @@ def _automatic_share(samples: Tensor) -> float | Tensor:
     return torch.where(count >= FULL_BATCH, 1.0, share)
 
 
-def _changed(before: Prediction, after: Prediction) -> Tensor:
-    differ = (before.logits.argmax(1) != after.logits.argmax(1)) & after.valid
-    return differ.sum(dtype=torch.float32) / after.valid.sum().clamp_min(1)
+def _effect(before: Prediction, after: Prediction) -> Tensor:
+    old, new = (prediction.logits.softmax(1).max(1) for prediction in (before, after))
+    by_row = torch.stack([new.indices != old.indices, new.values - old.values])
+    valid = before.valid & after.valid
+    return by_row.where(valid, 0.0).flatten(1).sum(1) / valid.sum().clamp_min(1)
 
 
-def _sureness(prediction: Prediction) -> Tensor:
-    tops = prediction.logits.softmax(1).amax(1).where(prediction.valid, 0.0)
-    return tops.sum() / prediction.valid.sum().clamp_min(1)
+class _Mixture:
+    def __init__(self, weight: Tensor) -> None:
+        """New samples have `weight` in it."""
+        self.weight, self._spread = weight, weight * (1 - weight)
 
-
-def _pooled(old: Tensor, new: Tensor, weight: Tensor) -> Tensor:
-    """The moments of a mixture, in which `new` has `weight`."""
-    pooled = old.lerp(new, weight)
-    pooled[1].addcmul_((old[0] - new[0]).square(), weight * (1 - weight))
-    return pooled
+    def pool(self, old: Tensor, new: Tensor) -> Tensor:
+        """Make the `old` moments the mixture's."""
+        apart = (old[0] - new[0]).square_()
+        old.lerp_(new, self.weight)[1].addcmul_(apart, self._spread)
+        return old

@@ -32,7 +32,7 @@ def test_a_named_method_has_no_budget_unless_it_is_given_one():
     adapter = tte.adapt(mlp(), "tent", ensemble="paper")
     adapter(randn(16, 8))
     assert (adapter.settings["budget"], adapter.stats.cost) == (None, 3)
-    assert tte.adapt(mlp()).settings["budget"] == 1.6
+    assert tte.adapt(mlp()).settings["budget"] == 1.5
     assert tte.adapt(mlp(), budget=None).settings["budget"] is None
 
 
@@ -42,6 +42,40 @@ def test_auto_learns_from_single_images_as_from_batches(batch_size):
     assert accuracy(tte.adapt(model), batches) > accuracy(model, batches) + 3
 
 
+class Records(tte.Method):
+    def __init__(self, choosy):
+        super().__init__()
+        self.choosy, self.lessons = choosy, []
+
+    @tte.hookimpl
+    def tte_loss(self, step):
+        self.lessons.append(step.entropy.detach())
+        return step.entropy
+
+
+def entropies_learnt_from(batch_size, *, choosy):
+    method, ensemble = Records(choosy), tte.Ensemble.paper(dropout=0.0)
+    adapter = tte.adapt(mlp(), method, budget=1.5, lr=0.0, ensemble=ensemble)
+    run(adapter, randn(1920, 8).split(batch_size))
+    assert 1.45 < adapter.stats.cost <= 1.5
+    return torch.stack(method.lessons)
+
+
+@pytest.mark.parametrize("batch_size", [1, 64])
+def test_a_choosy_method_learns_from_sure_samples_and_the_watch_sees_any(batch_size):
+    any_, chosen = (entropies_learnt_from(batch_size, choosy=c) for c in (False, True))
+    usual, spread = any_.mean(), any_.std()
+    assert chosen[:, [1, 2, 3, 5, 6, 7]].mean() < usual - 0.7 * spread
+    assert abs(chosen[:, ::4].mean() - usual) < 0.3 * spread
+
+
+def test_identical_or_broken_samples_keep_a_choosy_method_to_its_budget():
+    adapter, frames = tte.adapt(mlp()), randn(1, 8).repeat(64, 1)
+    frames[::3] = torch.nan
+    run(adapter, [frames] * 8)
+    assert adapter.stats.selected_samples and adapter.stats.cost <= 1.5
+
+
 def test_next_to_nothing_is_spent_before_a_shift_and_the_savings_after_it():
     adapter = tte.adapt(digit_network())
     accuracy(adapter, digits("clean"))
@@ -49,13 +83,14 @@ def test_next_to_nothing_is_spent_before_a_shift_and_the_savings_after_it():
     accuracy(adapter, digits("noise"))
     assert before < 1.1
     assert 2 * adapter.stats.cost - before > 1.8
-    assert adapter.stats.cost <= 1.6
+    assert adapter.stats.cost <= 1.5
 
 
 @pytest.mark.parametrize("network", ["vit", "bn"])
-def test_a_saved_state_continues_exactly_with_the_samples_that_wait(network, tmp_path):
+@pytest.mark.parametrize("method", ["tent", "auto"])
+def test_a_saved_state_continues_exactly_with_the_samples_that_wait(method, network, tmp_path):
     settings = {"budget": 3, "ensemble": tte.Ensemble(watch=False)}
-    first, second, fresh = (tte.adapt(golden_model(network), "tent", **settings) for _ in "abc")
+    first, second, fresh = (tte.adapt(golden_model(network), method, **settings) for _ in "abc")
     batches = golden_images()[:, :5]
     run(first, batches[:5])
     assert any(name.startswith("waiting.") and name[-1] == "0" for name in first.state_dict())

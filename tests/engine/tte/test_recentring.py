@@ -8,6 +8,7 @@ from torch import nn
 
 import tte_registry as tte
 from tests.support.models import assert_same_state, mlp, randn, run
+from tte_registry.engine.passes.passes import Prediction
 
 UNWATCHED = tte.Ensemble(watch=False)
 BATCHES = randn(12, 64, 32)
@@ -66,6 +67,19 @@ def test_a_class_that_is_really_common_stays_so(classes):
         (run(one, batches)[4:].argmax(2) == 7).float().mean() for one in (model, frozen(model))
     )
     assert before > 0.3 and after > 0.95 * before
+
+
+def test_under_a_budget_the_target_evens_out_a_class_that_swings_too_wide():
+    model = even_model(20)
+    model[1].weight.data[7] *= 2
+    adapter = frozen(model, budget=2)
+    run(adapter, BATCHES)
+    logits = model(BATCHES.flatten(0, 1)).detach()
+    logits[:, 0] = -torch.inf
+    target = adapter._runner.engine.guard.own_target(Prediction(logits, None)).logits
+    assert target[:, 7].std() < 0.85 * logits[:, 7].std()
+    assert 0.9 < target[:, 8:].std() / logits[:, 8:].std() < 1.1
+    assert target[:, 0].isneginf().all()
 
 
 def test_one_wild_row_does_not_spoil_later_answers():

@@ -53,9 +53,8 @@ def test_with_nothing_to_gain_the_source_answers_while_the_adapter_learns(execut
     adapter = tte.adapt(model, "tent", execution=execution)
     logits, expected = run(adapter, batches), model(batches)
 
-    assert not torch.allclose(logits[3], expected[3]), "the first 128 samples are adapted"
-    torch.testing.assert_close(logits[4:], expected[4:])
-    assert adapter.stats.source_samples == 8 * 32
+    torch.testing.assert_close(logits, expected)
+    assert adapter.stats.source_samples == 12 * 32
     torch.testing.assert_close(adapter.predict(batches[0]), expected[0])
     torch.testing.assert_close(adapter.export().state_dict(), model.state_dict())
     assert not torch.allclose(adapter.export("adapter")(batches[0]), expected[0])
@@ -67,7 +66,7 @@ def test_the_answer_lies_a_share_of_the_way_to_the_ensemble(share):
     source = adapter.state_dict()["weights"]
     run(adapter, randn(4, 32, 8))
     state = adapter.state_dict()
-    adapter.load_state_dict(state | {"watch.share": torch.tensor(share)})
+    adapter.load_state_dict(state | {"watch.trust": torch.tensor(share)})
 
     exported = adapter.export()
     moved = tte.adapt(exported, "tent").state_dict()["weights"] - source
@@ -87,6 +86,13 @@ def test_a_class_that_the_head_masks_harms_no_safeguard(classes, mask, execution
     assert not logits.softmax(2)[..., 2].any()
     assert not any(tensor.isnan().any() for tensor in adapter.state_dict().values())
     assert (adapter.stats.skips, adapter.stats.invalid_samples) == (0, 0)
+
+
+def test_a_method_that_collapses_at_once_never_answers():
+    model, batches = digit_network(), list(DigitStream("clean", 8, 0, 1, 128).batches())
+    source, unwatched = accuracy(model, batches), tte.Ensemble(watch=False)
+    assert accuracy(tte.adapt(model, Favour(), lr=1.0, ensemble=unwatched), batches) < source - 30
+    assert accuracy(tte.adapt(model, Favour(), lr=1.0), batches) == source
 
 
 def until_rolled_back(adapter, batch_size):
@@ -172,7 +178,7 @@ def test_masked_equals_compacted_through_trust_and_roll_backs():
     masked, compacted = (tte.adapt(mlp(), Favour(), lr=0.03, execution=e) for e in EXECUTIONS)
     torch.testing.assert_close(*(run(a, randn(24, 32, 8)) for a in (masked, compacted)))
     assert_same_state(masked, compacted, atol=1e-4)
-    assert 0 < masked.stats.source_samples < masked.stats.samples - 128
+    assert 0 < masked.stats.source_samples < masked.stats.samples
     assert masked.stats.rollbacks == compacted.stats.rollbacks > 0
 
 

@@ -59,7 +59,7 @@ class Runner:
             with self._transaction():
                 logits = run()
                 for gatherer in self._gatherers:
-                    for gathered in gatherer.offer(batch, place):
+                    for gathered in gatherer.offer(batch, logits, place):
                         self._run_gathered(gathered, gatherer.job)
                         gatherer.refresh()
                 reads_are_free = self._device.type == "cpu" and not self.graphs.captured

@@ -1,8 +1,8 @@
 """Samples that were picked from the stream, and wait until there are enough for a pass."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,18 +16,19 @@ from tte_registry.errors import TTEError
 
 Piece = tuple[Tensor, ...]
 """Some rows of each of a batch's tensors."""
+Notes = Mapping[str, Any]
 
 
 class Queue(NamedTuple):
     """It is replaced and never changed, so that to keep an old one is to undo a step."""
 
+    notes: Notes
+    """What the owner needs, to continue exactly."""
     skip: int = 0
     """How many samples of the stream pass before the next is picked."""
     names: str = ""
     """Of the arguments."""
     pieces: tuple[Piece, ...] = ()
-    notes: tuple[float, ...] = ()
-    """What the owner needs, to continue exactly."""
     call: Batch | None = None
     """The other arguments that came with the pieces. They are not saved: `names` describes them."""
 
@@ -37,10 +38,11 @@ class Waiting(ABC):
 
     job: Job
     """What the engine does with a gathered batch."""
+    first_notes: ClassVar[Notes] = {}
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._ranks = engine, engine.ranks
-        self.queue = Queue()
+        self.queue = Queue(self.first_notes)
 
     @property
     @abstractmethod
@@ -51,6 +53,12 @@ class Waiting(ABC):
     def stride(self) -> int:
         """One sample in so many is wanted now."""
 
+    def choose(self, rows: range, most: int, logits: Tensor) -> tuple[Sequence[int], int]:
+        """Up to `most` of a call's remaining `rows`, and the row from which to look on."""
+        stride = self.stride()
+        chosen = rows[::stride][:most]
+        return chosen, chosen[-1] + stride
+
     def is_ready(self, samples: int) -> bool:
         """Whether a pass over so many may run now."""
         return True
@@ -58,8 +66,11 @@ class Waiting(ABC):
     def refresh(self) -> None:  # noqa: B027
         """After a gathered batch has run, or the state was replaced."""
 
-    def offer(self, batch: Batch, place: Place) -> Iterator[Batch]:
-        """Pick from a batch, and yield each that is gathered. All ranks get the same ones."""
+    def note(self, **notes: Any) -> None:
+        self.queue = self.queue._replace(notes={**self.queue.notes, **notes})
+
+    def offer(self, batch: Batch, logits: Tensor, place: Place) -> Iterator[Batch]:
+        """Pick from an answered batch, and yield each that is gathered, the same on all ranks."""
         at = self.queue.skip
         if self.queue.call is None:  # The pieces were loaded.
             pieces = self.queue.pieces if self.queue.names == _names(batch) else ()
@@ -74,12 +85,11 @@ class Waiting(ABC):
                 self.queue = self.queue._replace(pieces=())
                 yield _like(self.queue.call, pieces)
             elif at < place.batch_size:
-                stride = self.stride()
                 if not pieces:
                     self.queue = self.queue._replace(names=_names(batch), call=_call(batch, ()))
-                picked = range(at, place.batch_size, stride)[: self.size - _count(pieces)]
-                pieces += self._pick(batch, place, picked)
-                self.queue, at = self.queue._replace(pieces=pieces), picked[-1] + stride
+                rest = range(at, place.batch_size)
+                chosen, at = self.choose(rest, self.size - _count(pieces), logits)
+                self.queue = self.queue._replace(pieces=pieces + self._pick(batch, place, chosen))
             else:
                 break
         self.queue = self.queue._replace(skip=max(0, at - place.batch_size))
@@ -96,13 +106,15 @@ class Waiting(ABC):
     def queue_in(self, state: Mapping[str, Tensor]) -> Queue:
         """The queue that a state holds, or an empty one."""
         if (key := f"waiting.{self.job}") not in state:
-            return Queue()
+            return Queue(self.first_notes)
         count = sum(name.startswith(f"{key}.") for name in state)
         try:
             fields = storage.decode(state[key])
             piece = tuple(state[f"{key}.{place}"].clone() for place in range(count))
-            notes = tuple(map(float, fields["notes"]))
-            return Queue(int(fields["skip"]), fields["names"], (piece,) if piece else (), notes)
+            notes = {
+                name: type(old)(fields["notes"][name]) for name, old in self.first_notes.items()
+            }
+            return Queue(notes, int(fields["skip"]), fields["names"], (piece,) if piece else ())
         except (KeyError, TypeError, ValueError) as error:
             raise TTEError(f"the state is damaged: its {key!r} cannot be read") from error
 
@@ -110,13 +122,11 @@ class Waiting(ABC):
         assert self.queue.call is not None
         return any(self._ranks.gather(not self.queue.call.can_join(batch)))
 
-    def _pick(self, batch: Batch, place: Place, picked: range) -> tuple[Piece, ...]:
-        rows = [row - place.first_row for row in picked if 0 <= row - place.first_row < len(batch)]
-        part = slice(rows[0], rows[-1] + 1, picked.step) if rows else slice(0)
-        piece = tuple(tensor[part].detach().clone() for tensor in batch.tensors.values())
-        if self._ranks.size == 1:
-            return (piece,)
-        pieces = self._ranks.gather([tensor.cpu() for tensor in piece])
+    def _pick(self, batch: Batch, place: Place, chosen: Sequence[int]) -> tuple[Piece, ...]:
+        rows = [row - place.first_row for row in chosen if 0 <= row - place.first_row < len(batch)]
+        pieces = [[tensor.detach()[rows] for tensor in batch.tensors.values()]]
+        if self._ranks.size > 1:
+            pieces = self._ranks.gather([tensor.cpu() for tensor in pieces[0]])
         return tuple(tuple(one) for one in pieces if len(one[0]))
 
 

@@ -24,8 +24,7 @@ MEMORY = 512  # Samples, of every mean. Less is noise, and more outlives a chang
 PRIOR = 64  # Samples. Each mean starts from this many zeros, so a few samples decide nothing.
 WATCH_EVERY = 8  # Samples. One in so many meets the source too, for an eighth of a pass.
 WATCH_GATHERED_EVERY = 4  # Samples. The same among gathered ones, which are few.
-GRACE_SAMPLES = 128  # Samples. Until then the ensemble answers: it has hardly moved.
-DOUBT = Ramp(0.08, 0.14)  # Entropy over (ln K)^1.5. Clean data stays below, at 7 to 1,000 classes.
+DOUBT = Ramp(0.1, 0.16)  # Entropy over (ln K)^1.5. Clean data stays below, at 7 to 1,000 classes.
 CREDIT_PER_CHANGE = 0.1  # Probability. Learning changes few labels on clean data, many on shifted.
 TRUST = Ramp(0.01, 0.03)  # Gain, as a share of samples. It starts above the gain's noise.
 DOMINANCE = Ramp(0.35, 0.6)  # Share of the source's votes. Such a class may be real or a bias.
@@ -34,6 +33,7 @@ ALARM = -0.05  # Gain. Below it the adapter has collapsed, and is rolled back.
 SLOWEST_PACE = 1 / 8  # Of the learning rate, which each roll-back halves. Learning never stops.
 GOOD_SAMPLES = 2048  # Samples. The good state lags by so many, and the pace doubles in as many.
 LARGEST_LIFT = 1.0  # Nats. A class that is rare, or that the head holds down, stays so.
+SPREAD_PRIOR = 0.2  # The usual variance's share in a class's, so that none is stretched far.
 LOG_PROBABILITY_FLOOR = -30.0  # Nats. Bounds the pull of one row, or of a masked class.
 
 # Odd inputs
@@ -41,5 +41,9 @@ WILD = 4.0  # Times the usual input's root mean square. A white image has 2.6; o
 
 # BatchNorm's remembered statistics
 SHIFT = Ramp(0.02, 0.03)  # Bhattacharyya distance. One clean class gives up to 0.02, noise 0.03.
+SLIGHT_SHIFT = Ramp(0.008, 0.012)  # The same. Clean classes in a mix give up to 0.008.
+SHALLOW_WEIGHT = 0.4  # Of the first layers' distance, which one class's colours take to 0.04.
+NEEDED = Ramp(0.2, 0.3)  # Share of labels that a correction changes. Below, it mostly did harm.
+LABELS_PER_CERTAINTY = 2.0  # What that share loses for each fall of the top probability.
 MEASURED = 16  # Samples of one measurement. Fewer would look shifted by chance.
 MEASUREMENTS = 16  # Measurements that are remembered. Fewer would follow runs of one class.

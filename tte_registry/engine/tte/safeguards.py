@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from tte_kernels import ruled_out
-from tte_registry.engine.meters import Meters
 from tte_registry.engine.passes.passes import Prediction
 from tte_registry.engine.passes.ranks import Ranks
 from tte_registry.engine.rates import Rates
@@ -54,6 +53,10 @@ class Unguarded:
         """What the adapter is distilled toward."""
         return answer
 
+    def own_target(self, adapter: Prediction) -> Prediction:
+        """The same for gathered samples, which have had their answers."""
+        return adapter
+
     def recentre(self, answer: Prediction, gate: Tensor | None = None) -> None:
         """With each update, from the answers to its batch."""
 
@@ -73,28 +76,26 @@ class Safeguards(Unguarded):
         self,
         settings: Ensemble,
         state: State,
-        meters: Meters,
         rates: Rates,
         ranks: Ranks,
         source: Tensor,
         learnt: Tensor,
         *,
         gentle: bool,
+        shift: Tensor | None,
     ) -> None:
         """`learnt` is the live vector that would answer without the safeguards."""
-        self._settings, self._state, self._meters, self._ranks = settings, state, meters, ranks
+        self._settings, self._state, self._ranks = settings, state, ranks
         self._source, self._learnt = source, learnt
         self._recentring: Recentring | None = None
-        self._watch = Watch(state, ranks, gentle=gentle) if settings.watch else None
+        self._watch = Watch(state, ranks, gentle=gentle, shift=shift) if settings.watch else None
         self.watches = settings.watch
-        if not settings.watch:
+        if self._watch is None:
             return
-        one = source.new_ones(())
-        self._pace = state.add("watch.pace", one, learnt=False)
+        self._pace = state.add("watch.pace", source.new_ones(()), learnt=False)
         self._good = state.add("watch.good", source, learnt=False)
         if not settings.single_pass:  # A single pass has none to spare for the source.
-            self.share = state.add("watch.share", one, learnt=False)
-        self._batch_size = rates.batch_size
+            self.share = self._watch.trust
         self._lag = rates.follow(lambda size: -math.expm1(-size * _period(size) / c.GOOD_SAMPLES))
 
     def set_up(self, num_classes: int, *, can_shift_logits: bool) -> None:
@@ -121,7 +122,7 @@ class Safeguards(Unguarded):
         if self._recentring is None:
             return None
         bias, watch = self._recentring.bias, self._watch
-        return bias * (watch.trust * watch.freedom) if watch else bias
+        return bias * watch.leeway if watch else bias
 
     def target(self, adapter: Prediction, answer: Prediction) -> Prediction:
         """As far as the source answers, the adapter teaches itself, so as not to be held back."""
@@ -129,6 +130,14 @@ class Safeguards(Unguarded):
             return answer
         logits = torch.lerp(adapter.logits, answer.logits, self.share)
         return Prediction(answer.logits.where(ruled_out(answer.logits), logits), answer.valid)
+
+    def own_target(self, adapter: Prediction) -> Prediction:
+        if self._recentring is None:
+            return adapter
+        logits, evened = adapter.logits, self._recentring.evened(adapter.logits)
+        if self._watch:
+            evened = logits.lerp(evened, self._watch.leeway).where(~ruled_out(logits), logits)
+        return Prediction(evened, adapter.valid)
 
     def recentre(self, answer: Prediction, gate: Tensor | None = None) -> None:
         if self._recentring:
@@ -141,14 +150,14 @@ class Safeguards(Unguarded):
         if self._watch:
             # As far as the source answers, its opinion comes free.
             self._watch.hear_source(answer, 1 - self._watch.trust)
-            self._decide(self._watch)
+            self._watch.decide()
 
     def judge(self, adapter: Prediction, source: Prediction) -> Tensor | None:
         if self._watch is None:
             return None
         self._watch.hear_source(source, c.WATCH_EVERY)
         self._watch.compare(adapter, source, c.WATCH_EVERY)
-        alarm = self._decide(self._watch)
+        alarm = self._watch.decide()
         self._good.lerp_(self._learnt, self._lag * self._watch.trust)
         self._pace.mul_(torch.where(alarm, 0.5, 1 + self._lag)).clamp_(c.SLOWEST_PACE, 1)
         return alarm
@@ -158,13 +167,6 @@ class Safeguards(Unguarded):
             torch.where(alarm, self._good, vector, out=vector)
         # Should that state prove bad too, the next is nearer to the source.
         self._good.lerp_(self._source, alarm.to(self._good.dtype) / 2)
-
-    def _decide(self, watch: Watch) -> Tensor:
-        alarm = watch.decide()
-        if self.share is not None:
-            early = self._meters["samples"] + self._batch_size < c.GRACE_SAMPLES
-            torch.maximum(watch.trust, early, out=self.share)
-        return alarm
 
 
 def _period(batch_size: int) -> int:

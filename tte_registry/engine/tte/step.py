@@ -32,7 +32,7 @@ def predict_and_learn(engine: Engine, context: Context, request: Request) -> Ten
     logits = answers.give(engine, answer) if answers_first else answer.logits.detach()
     teacher = context.screened(answer.prediction)
 
-    target = guard.target(adapter, teacher)
+    target = guard.target(adapter, teacher) if context.plan.answers else guard.own_target(teacher)
     divergence = cache(partial(ensemble.divergence, target=target.logits))  # Equation 4.
     objective = Objective(engine.hooks, divergence if ensemble.distils else None)  # Equation 5.
     final = objective.select(student, among=target.valid)

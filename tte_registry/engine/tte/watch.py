@@ -28,9 +28,12 @@ class Reading(NamedTuple):
 
 
 class Watch:
-    def __init__(self, state: State, ranks: Ranks, *, gentle: bool) -> None:
-        """A method that is not `gentle` gets no credit, and no benefit of the doubt."""
-        self._state, self._ranks, self._gentle = state, ranks, gentle
+    def __init__(self, state: State, ranks: Ranks, *, gentle: bool, shift: Tensor | None) -> None:
+        """A method that is not `gentle` gets no credit, and no benefit of the doubt.
+
+        `shift` is what BatchNorm's statistics say, if there are any. It takes the entropy's place.
+        """
+        self._state, self._ranks, self._gentle, self._shift = state, ranks, gentle, shift
         one = torch.ones((), dtype=torch.float32, device=state.device)
         self._doubt = RecentMean(state, "watch.doubt", prior=c.WATCH_EVERY, learnt=False)
         self._gain = RecentMean(state, "watch.gain")
@@ -47,14 +50,22 @@ class Watch:
         self._won = RecentMean(self._state, "watch.won", num_classes)
 
     @property
+    def doubt(self) -> Tensor:
+        """From 0 to 1."""
+        return c.DOUBT(self._doubt.value) if self._shift is None else self._shift
+
+    @property
+    def leeway(self) -> Tensor:
+        """From 0 to 1: how far the classes may be evened out."""
+        return self.trust * self.freedom
+
+    @property
     def need(self) -> Tensor:
         """How much learning promises, from 0 to 1: there is doubt, or there are signs of a gain."""
-        return c.DOUBT(self._doubt.value).maximum(self._gain.value / c.TRUST.end).clamp_(max=1)
+        return self.doubt.maximum(self._gain.value / c.TRUST.end).clamp_(max=1)
 
     def read(self) -> Reading:
-        return Reading(
-            *map(float, (c.DOUBT(self._doubt.value), self._changed.value, self._gain.value))
-        )
+        return Reading(*map(float, (self.doubt, self._changed.value, self._gain.value)))
 
     def hear_source(self, source: Prediction, weight: Tensor | float) -> None:
         """Each of its samples stands for `weight` of the stream's."""
@@ -93,6 +104,6 @@ class Watch:
         doubt needs no proof.
         """
         self.freedom.copy_(1 - c.DOMINANCE(self._votes.value.amax()))
-        gain, benefit = self._gain.value, c.DOUBT(self._doubt.value) * self.freedom
+        gain, benefit = self._gain.value, self.doubt * self.freedom
         self.trust.copy_(c.TRUST(gain.add(benefit, alpha=c.TRUST.end * self._gentle)))
         return gain < c.ALARM
