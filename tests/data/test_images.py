@@ -16,6 +16,8 @@ from tte_registry.data.images import Preprocessing, UnreadableImage, open_rgb, s
 GREYS = np.arange(24 * 10, dtype=np.uint8).reshape(10, 24)
 GREY = Image.fromarray(GREYS)
 COLOUR = Image.fromarray(np.stack([GREYS, GREYS[::-1], 255 - GREYS], axis=2))
+PALETTE = GREY.copy()
+PALETTE.putpalette(COLOUR.tobytes())
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (300, 411, 3), dtype=np.uint8))
 
 
@@ -26,8 +28,8 @@ PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (300, 411, 3),
         ("a.webp", COLOUR, COLOUR),
         ("a.bmp", COLOUR, COLOUR),
         ("opaque.png", COLOUR.convert("RGBA"), COLOUR),
-        ("palette.png", COLOUR.quantize(), COLOUR),
-        ("palette.gif", COLOUR.quantize(), COLOUR),
+        ("palette.png", PALETTE, COLOUR),
+        ("palette.gif", PALETTE, COLOUR),
         ("cmyk.tif", COLOUR.convert("CMYK"), COLOUR),
         ("grey.png", GREY, GREY),
         ("grey-alpha.png", GREY.convert("LA"), GREY),
