@@ -167,12 +167,13 @@ def test_a_worker_takes_its_own_gpu_before_anything_else(monkeypatch):
 def test_a_sweep_that_meets_a_full_disk_has_failed(tmp_path, capsys):
     write_corrupted(tmp_path / "data", ["snow"])
     file = tmp_path / "sweep.toml"
-    file.write_text('data = "data"\nmodel = "tests.evaluation.faulty:disk_filling_model"')
+    models = ["tests.data.trees:colour_model", "tests.evaluation.faulty:disk_filling_model"]
+    file.write_text(f'data = "data"\nmodels = {models}')
     with pytest.raises(SystemExit) as ended:
         main(["sweep", str(file), "--device=cpu", f"--out={tmp_path / 'out'}"])
     said = capsys.readouterr().err
-    assert (": finished" in said, ended.value.code) == (False, 1)
-    assert re.search(r"1 of 1 runs failed.*File too large.*predictions\.csv", said)
+    assert (said.count(": finished"), ended.value.code) == (1, 1)
+    assert re.search(r"1 of 2 runs failed.*File too large.*predictions\.csv", said)
 
 
 def test_a_process_that_dies_takes_no_other_run_with_it(tmp_path):

@@ -46,13 +46,14 @@ def test_checkpointing_changes_no_update(reentrant, norm_stats):
     assert_adapts_like(net(kind=Saving), net(), norm_stats=norm_stats)
 
 
+@pytest.mark.parametrize("norm_stats", ["auto", "batch"])
 @pytest.mark.parametrize("ensemble", [False, True])
-def test_a_memory_efficient_densenet(ensemble):
+def test_a_memory_efficient_densenet(ensemble, norm_stats):
     def dense(checkpointed):
         torch.manual_seed(0)
         return DenseNet(4, (2, 2), 8, 2, num_classes=10, memory_efficient=checkpointed).eval()
 
-    assert_adapts_like(dense(True), dense(False), "tent", ensemble=ensemble, norm_stats="batch")
+    assert_adapts_like(dense(True), dense(False), "tent", ensemble=ensemble, norm_stats=norm_stats)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
