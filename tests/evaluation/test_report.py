@@ -213,6 +213,12 @@ def test_latex_has_the_best_in_bold_and_a_label_for_each_table(tmp_path):
     assert re.findall(r"\\label\{(.*?)\}", tex) == ["tab:iid-on-a-b", "tab:iid-on-a-b-2"]
 
 
+def test_latex_sets_the_deviation_and_the_published_figure_small():
+    table = Table("title", [], ["x"], [Row("a", {"x": Cell([1.0, 2.0], 3.0)})])
+    line = r"a & 1.5\,{\scriptsize$\pm$0.7}\,{\scriptsize(3.0)} \\"
+    assert line in formats.latex(table, "tab:x")
+
+
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_latex_compiles(tmp_path):
     preamble = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"

@@ -80,7 +80,8 @@ def latex(table: Table, label: str) -> str:
 
     def entry(shown: Entry) -> str:
         mean, *rest = map(escape, shown.parts)
-        return " ".join([rf"\textbf{{{mean}}}" if shown.best else mean, *rest])
+        small = [rf"\,{{\scriptsize{part.replace(' ', '')}}}" for part in rest]
+        return "".join([rf"\textbf{{{mean}}}" if shown.best else mean, *small])
 
     lines = [[escape(name), *map(entry, entries)] for name, entries in table.body()]
     heading, *body = (" & ".join(line) + r" \\" for line in [map(escape, table.heading()), *lines])
@@ -89,6 +90,7 @@ def latex(table: Table, label: str) -> str:
             r"\begin{table*}\centering",
             rf"\caption{{{escape(' '.join([f'{table.title}.', *table.notes]))}}}",
             rf"\label{{{label}}}\smallskip",
+            r"\setlength{\tabcolsep}{3pt}",
             r"\resizebox{\ifdim\width>\textwidth\textwidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{l{'r' * (len(table.heading()) - 1)}}}",
             *(r"\toprule", heading, r"\midrule", *body, r"\bottomrule"),
