@@ -27,6 +27,7 @@ MODELS = {
     "resnet18": "resnet18.a1_in1k",
     "mobilenet": "mobilenetv3_small_100.lamb_in1k",
 }
+VISION_TRANSFORMERS = ("vit", "deit")
 SKEW = 0.55
 
 
@@ -101,7 +102,7 @@ def _model(data: Path, name: str, side: int, family: str) -> nn.Module:
         model.load_state_dict(load_file(data / "cifar10/resnet20.safetensors"))
         model.get_classifier = MethodType(lambda self: self.linear, model)  # As in timm.
         return model.eval()
-    size = {"img_size": side} if name in ("vit", "deit") else {}
+    size = {"img_size": side} if name in VISION_TRANSFORMERS else {}
     model = timm.create_model(MODELS[name], pretrained=True, **size).eval()
     if family == "tiny":
         wnids = ImageNetInfo().label_names()

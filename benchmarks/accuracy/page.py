@@ -11,14 +11,15 @@ from statistics import fmean
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.accuracy.contenders import DEFAULTS, DEYO_AS_PUBLISHED, RIVALS
+from benchmarks.accuracy.contenders import ABLATIONS, DEFAULTS, DEYO_AS_PUBLISHED, RIVALS
+from benchmarks.accuracy.material import VISION_TRANSFORMERS
 from benchmarks.accuracy.run import stored_rows
 from benchmarks.accuracy.segmentation import CONTENDERS, SCENE_ROWS
 from benchmarks.accuracy.streams import STREAMS, Stream
 from benchmarks.rows import Row
 
 DOCS = Path(__file__).parents[2] / "docs"
-PICTURED = "resnet20/cifar10/impulses/shuffled/64"
+PICTURED = "resnet20/cifar10/ripples/shuffled/64"
 MISSING = "–"
 
 Results = dict[Stream, dict[str, Row]]
@@ -59,7 +60,7 @@ def summary(half: Results) -> str:
         "All": list(half),
         "Shifted": [stream for stream in half if not stream.clean],
         "Clean": [stream for stream in half if stream.clean],
-        "ViT": [stream for stream in half if stream.model == "vit"],
+        "ViT": [stream for stream in half if stream.model in VISION_TRANSFORMERS],
     }
     lines = []
     for group, streams in groups.items():
@@ -82,6 +83,15 @@ def gauges(half: Results) -> str:
     return table(["Stream", "True gain", "`gain`", "`shift`", "`cost`", "Timed cost"], lines)
 
 
+def ablations(half: Results) -> str:
+    lines = []
+    for name in ABLATIONS:
+        changes = [rows[name]["top_1"] - rows["auto"]["top_1"] for rows in half.values()]
+        harm = min(rows[name]["top_1"] - rows["source"]["top_1"] for rows in half.values())
+        lines.append([name, fmean(changes), min(changes), max(changes), harm])
+    return table(["Variant", "Mean change", "Worst", "Best", "Worst beside the source"], lines)
+
+
 def scenes() -> str:
     lines = [
         [row[key] for key in ("case", "samples", *CONTENDERS)] for row in stored_rows(SCENE_ROWS)
@@ -102,7 +112,7 @@ def picture(half: Results) -> Figure:
 def _scatter(axes: Axes, streams: list[dict[str, Row]], title: str) -> None:
     points = sorted(
         (cost(rows[name] for rows in streams), fmean(rows[name]["top_1"] for rows in streams), name)
-        for name in set.intersection(*map(set, streams))
+        for name in set.intersection(*map(set, streams)) - set(ABLATIONS)
     )
     for place, (x, y, name) in enumerate(points):
         colour = {"auto": "C3", "source": "0.3"}.get(name, "C0")
@@ -134,6 +144,7 @@ def main() -> None:
         "summary": summary(held_out),
         "held-out": accuracies(held_out),
         "gauges": gauges(held_out),
+        "ablations": ablations(held_out),
         "scenes": scenes(),
     }
     marked = re.compile(r"(<!-- (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
