@@ -17,6 +17,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture
+def trusting(monkeypatch):
+    """The watch needs no proof, so that a short stream's answers show what was learnt."""
+    from tte_registry.engine.tte import constants
+
+    monkeypatch.setattr(constants, "TRUST", constants.TRUST._replace(start=-1.0))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

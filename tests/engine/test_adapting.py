@@ -14,6 +14,8 @@ from tests.support.models import assert_same_state, golden_images, golden_model,
 from tte_methods.deyo import DeYO
 from tte_methods.sar import SAR
 
+pytestmark = pytest.mark.usefixtures("trusting")
+
 METHODS = ["tent", "sar", "deyo"]
 EXECUTIONS = ["compacted", "masked"]
 # Batch-size-dependent terms are off, so that dropping a row from a batch changes nothing else.

@@ -14,6 +14,8 @@ from tests.support.models import Apply, assert_same_state, mlp, randn
 from tests.support.replay import SimulatedRecorder
 from tte_registry.engine.execution import graphs
 
+pytestmark = pytest.mark.usefixtures("trusting")
+
 BATCHES = randn(3, 6, 8)
 
 

@@ -16,6 +16,8 @@ from tests.support.models import assert_same_state, golden_images, golden_model,
 from tte_methods.sar import SAR
 from tte_registry import storage
 
+pytestmark = pytest.mark.usefixtures("trusting")
+
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 

@@ -16,6 +16,8 @@ from safetensors.torch import load_file, save_file
 import tte_registry as tte
 from tests.support.models import assert_same_state, golden_images, golden_model, mlp, randn, run
 
+pytestmark = pytest.mark.usefixtures("trusting")
+
 
 def adapter_for(method="sar", network="gn", **settings):
     return tte.adapt(golden_model(network), method, **{"lr": 0.01, **settings})
@@ -36,14 +38,15 @@ import sys
 from safetensors.torch import save_file
 from tests.support.models import golden_images, run
 from tests.engine.test_state import adapter_for
-adapter = adapter_for("sar+deyo", seed=99)
+adapter = adapter_for("sar+deyo", seed=99, ensemble="paper")
 adapter.load(sys.argv[1])
 save_file({"logits": run(adapter, golden_images()[5:])}, sys.argv[1])
 """
 
 
 def test_another_process_continues_exactly(tmp_path):
-    adapter, path = adapter_for("sar+deyo", seed=3), tmp_path / "new folder" / "state"
+    adapter = adapter_for("sar+deyo", seed=3, ensemble="paper")
+    path = tmp_path / "new folder" / "state"
     run(adapter, golden_images()[:5])
     adapter.save(path)
     subprocess.run([sys.executable, "-c", RESUME, path], check=True, cwd=Path(__file__).parents[2])

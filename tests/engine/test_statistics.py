@@ -61,6 +61,15 @@ def test_a_correction_must_change_labels_and_keep_them_sure(
     assert torch.allclose(adapter.predict(clean), model(clean), atol=1e-5) != corrected
 
 
+@pytest.mark.parametrize("task", ["regression", "multilabel"])
+def test_a_correction_needs_no_changed_labels_where_they_say_little(task):
+    model, images = golden_model("bn"), golden_images("source_images") + 2
+    adapter = tte.adapt(model, "norm", task=task)
+    with patch.object(statistics, "_effect", return_value=torch.zeros(2)):
+        run(adapter, [images] * 4)
+    assert not torch.allclose(adapter.predict(images), model(images), atol=0.01)
+
+
 @pytest.mark.parametrize("method", ["tent", "norm"])
 def test_clean_data_in_class_order_takes_no_harm(method):
     model, ordered = batch_norm_network(), digit_batches(64, ordered=True)

@@ -16,6 +16,8 @@ from tte_registry.evaluation.experiment import Experiment
 from tte_registry.evaluation.run import run
 from tte_registry.evaluation.settings import Resources
 
+pytestmark = pytest.mark.usefixtures("trusting")
+
 IMAGENET_MODEL = "tests.data.trees:imagenet_model"
 WNIDS = ["n01443537", "n01484850", "n01530575"]  # classes 1, 2 and 10
 

@@ -14,6 +14,8 @@ from tests.support.models import assert_same_state, golden_images, golden_model,
 from tte_methods.come import COME
 from tte_methods.deyo import DeYO
 
+pytestmark = pytest.mark.usefixtures("trusting")
+
 NAMES = list(tte_methods.tte_register_methods())
 EAGER = {"cotta", "rotta", "memo", "suta", "foa", "pea"}
 # Cheap, and loose enough that a random model has something to learn from.

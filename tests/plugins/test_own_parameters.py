@@ -9,6 +9,8 @@ from tests.support.models import assert_same_state, mlp, randn, run
 from tte_methods.tent import Tent
 from tte_registry.testing import check_method
 
+pytestmark = pytest.mark.usefixtures("trusting")
+
 BATCHES = randn(4, 6, 8)
 
 

@@ -19,10 +19,10 @@ for test_file in sys.argv[1:]:
 found = {}
 for ensemble in (False, True):
     adapter = tte.adapt(small_model("ViT", 6), "confident", ensemble=ensemble, threshold=0.8)
-    before = adapter.predict(stream()[0])
+    before = adapter.state_dict()["weights"]
     for batch in stream():
         adapter(batch)
-    moved = not adapter.predict(stream()[0]).equal(before)
+    moved = not adapter.state_dict()["weights"].equal(before)
     found[repr(adapter)] = [moved, adapter.stats.selected_samples]
 print(json.dumps(found))
 """

@@ -63,13 +63,14 @@ def build_engine(
 
     twins: dict[int, Any] = {}
     plain = share_weights(model, twins=twins)
+    stated = stated_task(plain, task, catalogue.tasks)
     if given["norm_stats"] == "batch":
         frozen_batch_norm.thaw(plain)
-    refuse_idle(hooks, plain)
+    provide_statistics(hooks, plain, may_thaw=not (stated and stated.measures))
     lacks_norms = parameters is None and not find_layers(plain).norm
-    if lacks_norms and frozen_batch_norm.make_learnable(plain) and given["norm_stats"] == "auto":
+    stays_frozen = given["norm_stats"] == "auto" and not batch_norm_layers(plain)
+    if lacks_norms and frozen_batch_norm.make_learnable(plain) and stays_frozen:
         given["norm_stats"] = "source"
-    stated = stated_task(plain, task, catalogue.tasks)
     layers = find_layers(plain, stated.trunk if stated else None)
     has_logits = stated is None or stated.has_logits
     if not has_logits:
@@ -115,17 +116,19 @@ def build_engine(
     return Engine(network, hooks, layers, ranks, settings)
 
 
-def refuse_idle(hooks: Hooks, model: nn.Module) -> None:
-    """A method with nothing to act on would be the source under another name."""
+def provide_statistics(hooks: Hooks, model: nn.Module, *, may_thaw: bool) -> None:
+    """Without any, a method that changes nothing else would be the source under another name."""
     name = hooks.only_implementing("tte_statistics")
     if not name or hooks.first("tte_statistics") == 0 or batch_norm_layers(model):
         return
     lack = "the model has no BatchNorm layer; choose a method that learns, such as tent"
     frozen_batch_norm.thaw(model)
     if batch_norm_layers(model):
+        if may_thaw:
+            return
         lack = (
             "the model's are frozen; choose a method that learns, such as tent, or thaw them with "
-            'norm_stats="batch", which can ruin a model that was trained with them frozen'
+            'norm_stats="batch", which can ruin a detector that was trained with them frozen'
         )
     raise TTEError(f"{name} only changes BatchNorm's statistics, and {lack}")
 

@@ -126,7 +126,9 @@ class RememberedStatistics:
             usable = shifted & corrected.isfinite().all()
             torch.where(usable, corrected, self._raw, out=self._corrected)
             in_use = stored.lerp(self._corrected, shares * self.correction)
-            self.record.copy_(torch.cat([layer.flatten() for layer in in_use.split(self._widths, 1)]))
+            self.record.copy_(
+                torch.cat([layer.flatten() for layer in in_use.split(self._widths, 1)])
+            )
 
     def _remember(self, raw: Tensor, count: Tensor) -> "_Mixture":
         """The old is forgotten when a new shift begins, or the one that is corrected has ended."""
@@ -146,9 +148,11 @@ class RememberedStatistics:
         gain = self._surer.add(self.changed, alpha=CREDIT_PER_CHANGE)
         proof = TRUST(gain * self.count / (self.count + self.batch_size))
         plain, proven = SHIFT(distance) * self._spatial, SLIGHT_SHIFT(distance) * proof
-        needed = NEEDED(self.changed.add(self._surer, alpha=LABELS_PER_CERTAINTY))
         torch.maximum(plain, proven, out=self.shift)
-        torch.maximum(plain * needed, proven, out=self.correction)
+        # Among pixels, tokens or many labels, most never change.
+        if self._network.interface.task.has_logits and not self._network.signature.dense:
+            plain *= NEEDED(self.changed.add(self._surer, alpha=LABELS_PER_CERTAINTY))
+        torch.maximum(plain, proven, out=self.correction)
 
     @property
     def tensors(self) -> list[Tensor]:

@@ -44,6 +44,7 @@ class Pair:
 
 @pytest.mark.parametrize("network", ["vit", "gn", "bn"])
 @pytest.mark.parametrize("method", ["tent", "sar", "deyo", "zerosiam"])
+@pytest.mark.usefixtures("trusting")
 def test_replay_equals_eager_from_the_first_call(graph_device, method, network):
     pair = Pair(graph_device, method, network)
     run(pair, golden_images()[:5])
@@ -52,6 +53,7 @@ def test_replay_equals_eager_from_the_first_call(graph_device, method, network):
 
 
 @pytest.mark.parametrize("method", ["spa", "actmad", "neo", "tda"])
+@pytest.mark.usefixtures("trusting")
 def test_replay_equals_eager_for_methods_that_reach_further(graph_device, method):
     source = {"source": golden_images("source_images")} if method == "actmad" else {}
     pair = Pair(graph_device, method, ensemble=None, lr=0.0002, **source)
@@ -68,6 +70,7 @@ def test_earlier_logits_are_not_overwritten(graph_device):
     assert torch.equal(first, kept)
 
 
+@pytest.mark.usefixtures("trusting")
 def test_changes_between_replays(graph_device):
     pair, images = Pair(graph_device, "sar"), golden_images()
     run(pair, images[:2])
@@ -90,6 +93,7 @@ class Bright(tte.Method):
         return step.inputs[:, 0, 0, 0] > 0
 
 
+@pytest.mark.usefixtures("trusting")
 def test_any_number_of_rows_may_be_selected(graph_device):
     pair = Pair(graph_device, ["tent", Bright()])
     for images, selected in zip(golden_images().clone(), [8, 3, 0, 7], strict=False):

@@ -8,6 +8,8 @@ from tests.support.models import assert_same_state, golden_images, golden_model,
 from tte_registry.engine.execution.capture_check import trace
 from tte_registry.engine.passes.context import Plan
 
+pytestmark = pytest.mark.usefixtures("trusting")
+
 METHODS = ["tent", "sar", "deyo"]
 NETWORKS = ["vit", "gn", "bn"]
 

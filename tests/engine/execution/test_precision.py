@@ -9,6 +9,8 @@ from tests.support.models import golden_images, golden_model, mlp, randn, run
 from tte_registry.engine import shortcuts
 from tte_registry.engine.execution import precision
 
+pytestmark = pytest.mark.usefixtures("trusting")
+
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):

@@ -11,6 +11,8 @@ from tests.support.families import FAMILIES, small_model
 from tests.support.models import assert_same_state, golden_images, golden_model, mlp, randn, run
 from tte_registry.engine.model.structure import find_layers
 
+pytestmark = pytest.mark.usefixtures("trusting")
+
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_adapts_resets_and_resumes_exactly(name, tmp_path):

@@ -8,6 +8,8 @@ from torch import nn
 import tte_registry as tte
 from tests.support.models import assert_same_state, mlp, randn, run
 
+pytestmark = pytest.mark.usefixtures("trusting")
+
 
 def as_rows(images):
     return images.movedim(1, -1).flatten(0, -2)

@@ -9,6 +9,8 @@ from tests.support.models import assert_same_state, mlp, randn
 from tests.support.replay import SimulatedRecorder
 from tte_registry.engine.execution import graphs
 
+pytestmark = pytest.mark.usefixtures("trusting")
+
 SETTINGS = {"lr": 0.05, "entropy_margin": 0.8}
 
 

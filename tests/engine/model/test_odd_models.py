@@ -15,6 +15,8 @@ from tests.support.models import (
     run,
 )
 
+pytestmark = pytest.mark.usefixtures("trusting")
+
 
 @pytest.mark.parametrize("execution", ["compacted", "masked"])
 def test_a_nan_row_harms_no_other_in_a_model_that_standardises_each_sample(execution):

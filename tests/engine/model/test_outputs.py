@@ -10,6 +10,8 @@ from torch import nn
 import tte_registry as tte
 from tests.support.models import Apply, assert_same_state, mlp, randn, run
 
+pytestmark = pytest.mark.usefixtures("trusting")
+
 BATCHES = randn(4, 16, 8)
 NOT_LEARNT = ("header", "signature")
 

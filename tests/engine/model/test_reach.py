@@ -14,6 +14,8 @@ from torchvision.ops import FrozenBatchNorm2d
 import tte_registry as tte
 from tests.support.models import assert_same_state, randn, run
 
+pytestmark = pytest.mark.usefixtures("trusting")
+
 IMAGES = randn(3, 16, 3, 16, 16) + 1
 
 
@@ -145,8 +147,15 @@ def test_frozen_statistics_stay_although_they_fit_no_input(before, method):
     adapter = tte.adapt(model, method, lr=0, ensemble=tte.Ensemble(recentre=False))
     run(adapter, IMAGES)
     torch.testing.assert_close(adapter.predict(IMAGES[0]), model(IMAGES[0]))
+
+
+def test_norm_thaws_a_classifier_and_refuses_to_thaw_what_measures():
+    model, images = net(FrozenBatchNorm2d), IMAGES + 2
+    thawed, real = (run(tte.adapt(one, "norm"), images) for one in (model, net()))
+    torch.testing.assert_close(thawed, real)
+    assert not torch.allclose(thawed[-1], model(images[-1]), atol=0.01)
     with pytest.raises(tte.TTEError, match=r'are frozen; .* thaw them with norm_stats="batch"'):
-        tte.adapt(model, "norm")
+        tte.adapt(model, "norm", task="regression")
 
 
 def test_a_layer_that_only_looks_like_frozen_batch_norm_is_left_alone():

@@ -15,6 +15,8 @@ from tests.support.models import assert_same_state, randn
 from tests.support.replay import SimulatedRecorder
 from tte_registry.engine.execution import graphs
 
+pytestmark = pytest.mark.usefixtures("trusting")
+
 TEXTS = [["ada in london", "nokia"], ["basel", "the rhine flows", "up"], ["paris", "south pole"]]
 PROMPTS = tokenize(["a cat\2", "a dog\2", "some horse\2"])
 NOT_LEARNT = ("header", "signature")

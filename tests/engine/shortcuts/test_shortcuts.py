@@ -14,6 +14,8 @@ from tests.support.models import assert_same_state, golden_images, golden_model,
 from tte_registry.engine import shortcuts
 from tte_registry.engine.shortcuts import int8, onednn, widened
 
+pytestmark = pytest.mark.usefixtures("trusting")
+
 
 @pytest.fixture(autouse=True)
 def shortcuts_for_small_models(monkeypatch, tuned_small_models):

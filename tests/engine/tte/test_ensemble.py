@@ -20,6 +20,8 @@ from tests.support.models import (
 from tte_registry.engine import shortcuts
 from tte_registry.engine.passes.draws import Draws
 
+pytestmark = pytest.mark.usefixtures("trusting")
+
 PAPER = {"temperature": 2.0, "dropout": 0.3, "ramp_samples": 24}
 OPTIONS = {
     "tent": {},

@@ -1,6 +1,6 @@
 """Detectors fix BatchNorm as a scale and a shift. On request it is BatchNorm again.
 
-Only on request: the layers before it were fine-tuned after it was fixed, so its statistics no
+Only on request: the layers before it were fine-tuned after it was fixed, so its statistics may no
 longer describe even clean inputs. Measuring them anew costs DETR most of its precision.
 """
 
