@@ -19,7 +19,7 @@ from benchmarks.accuracy.streams import STREAMS, Stream
 from benchmarks.rows import Row
 
 DOCS = Path(__file__).parents[2] / "docs"
-PICTURED = "resnet20/cifar10/ripples/shuffled/64"
+PICTURED = "vit/photos/speckle/shuffled/8"
 MISSING = "–"
 
 Results = dict[Stream, dict[str, Row]]
