@@ -5,6 +5,7 @@ import shutil
 import pytest
 import timm
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -12,7 +13,8 @@ import tte_registry as tte
 from tests.support.baseline import Baseline
 from tests.support.models import assert_same_state, golden_images, golden_model, randn, run
 from tte_registry.engine import shortcuts
-from tte_registry.engine.shortcuts import int8, onednn, widened
+from tte_registry.engine.model.batch_norm import Statistics
+from tte_registry.engine.shortcuts import int8, onednn, plain_attention, widened
 
 pytestmark = pytest.mark.usefixtures("trusting")
 
@@ -197,17 +199,32 @@ def test_a_lower_precision_follows_the_same_gradient(precision):
     assert all(parameter.dtype == torch.float32 for parameter in low.export().parameters())
 
 
-@pytest.mark.parametrize("network", ["vit", "gn"])
-def test_products_taken_in_fp32_and_rounded_are_as_exact_as_native_ones(network, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "network"), [("widened", "vit"), ("widened", "gn"), ("plain_attention", "vit")]
+)
+def test_another_way_to_bf16_is_about_as_exact_as_pytorch_s(name, network, monkeypatch):
     monkeypatch.setattr(widened, "is_emulated", lambda dtype: dtype == torch.bfloat16)
+    monkeypatch.setattr(plain_attention, "is_faster", lambda dtype: dtype == torch.bfloat16)
     outcomes = []
-    for precision, names in (("fp32", set()), ("bf16", set()), ("bf16", {"widened"})):
+    for precision, names in (("fp32", set()), ("bf16", set()), ("bf16", {name})):
         monkeypatch.setattr(shortcuts, "NAMES", names)
         adapter = tte.adapt(golden_model(network), "tent", ensemble=False, precision=precision)
         outcomes.append((adapter(golden_images()[0]), adapter.state_dict()["optimizer.velocity"]))
         assert adapter.settings["shortcuts"] == list(names)
     for exact, native, ours in zip(*outcomes, strict=True):
         assert 0 < (ours - exact).norm() < 2 * (native - exact).norm()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"scale": 0.7}, {"is_causal": True}, {"attn_mask": randn(5, 7) > -1}]
+)
+def test_plain_attention_equals_the_fused_one_or_leaves_it_alone(options):
+    inputs = randn(2, 3, 5, 4), randn(2, 3, 7, 4, seed=1), randn(2, 3, 7, 4, seed=2)
+    expected = F.scaled_dot_product_attention(*inputs, **options)
+    with plain_attention.PlainAttention(Statistics(), [], "torch"):
+        found = F.scaled_dot_product_attention(*inputs, **options)
+    torch.testing.assert_close(found, expected)
+    assert torch.equal(found, expected) == (not options.keys() <= {"scale"})
 
 
 class Faint(tte.Method):

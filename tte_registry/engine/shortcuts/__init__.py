@@ -17,7 +17,14 @@ from tte_registry.engine.model.batch import Batch
 from tte_registry.engine.model.batch_norm import Statistics
 from tte_registry.engine.model.network import Network, Output
 from tte_registry.engine.model.precision import Arithmetic
-from tte_registry.engine.shortcuts import int8, onednn, shared_pass, small_maps, widened
+from tte_registry.engine.shortcuts import (
+    int8,
+    onednn,
+    plain_attention,
+    shared_pass,
+    small_maps,
+    widened,
+)
 from tte_registry.engine.shortcuts.class_token import prune_last_blocks
 from tte_registry.engine.shortcuts.fusion import Fusing
 from tte_registry.engine.shortcuts.live_rows import LiveRows
@@ -31,6 +38,7 @@ NAMES = {
     "gelu_epilogue",
     "live_rows",
     "onednn",
+    "plain_attention",
     "shared_pass",
     "small_maps",
     "tape",
@@ -68,6 +76,9 @@ class Shortcuts:
         emulated = on_cpu and widened.is_emulated(network.arithmetic.dtype)
         if "widened" in NAMES and emulated and not network.compiled:
             self.taken.add("widened")
+        unfused = on_cpu and plain_attention.is_faster(network.arithmetic.dtype)
+        if "plain_attention" in NAMES and unfused and not network.compiled:
+            self.taken.add("plain_attention")
 
     def around_calls(self) -> AbstractContextManager[Any]:
         return widened.Widening() if "widened" in self.taken else nullcontext()
@@ -125,7 +136,9 @@ class Shortcuts:
         if "channels_last" in self.taken and batch.main.ndim == 4 and self._repays_layout(batch):
             batch = batch.channels_last()
         if "fusion" not in self.taken:
-            return self._network.run(batch, weights, statistics, keep)
+            unfused = "plain_attention" in self.taken and self._network.arithmetic.low
+            mode = plain_attention.PlainAttention if unfused else None
+            return self._network.run(batch, weights, statistics, keep, mode)
         epilogues = "gelu_epilogue" in self.taken and not torch.is_grad_enabled()
         return self._run_fused(batch, weights, statistics, keep, epilogues)
 
