@@ -2,7 +2,7 @@
 
     python -m benchmarks.accuracy.tasks tokens
     python -m benchmarks.accuracy.tasks speech --data LIBRISPEECH --samples 40
-    python -m benchmarks.accuracy.tasks detection --data COCO --samples 64
+    python -m benchmarks.accuracy.tasks detection --data COCO --samples 64 --methods auto actmad
     python -m benchmarks.accuracy.tasks zero_shot --data PACS/sketch --samples 280
 
 LIBRISPEECH holds clips at 16 kHz, and `transcripts.tsv` with a path and a text on each line. COCO
@@ -96,25 +96,35 @@ def speech(args: argparse.Namespace) -> Iterator[Row]:
 
 
 def detection(args: argparse.Namespace) -> Iterator[Row]:
+    """Named methods run as published. The images beyond `--samples` are their clean data."""
     from torchmetrics.detection import MeanAveragePrecision
 
     model = hf.AutoModelForObjectDetection.from_pretrained(DETR)
     processor = hf.AutoImageProcessor.from_pretrained(DETR, size=IMAGE_SIZE)
     names = (args.data / "classes.txt").read_text("utf-8").splitlines()
     labels = torch.tensor([model.config.label2id[name] for name in names])
-    paths = sorted((args.data / "images").iterdir())[: args.samples]
+    every = sorted((args.data / "images").iterdir())
+    paths = every[: args.samples]
     truths = [_boxes(args.data / "boxes" / f"{path.stem}.txt", labels) for path in paths]
-    clean = [pil_to_tensor(Image.open(path).convert("RGB")) / 255 for path in paths]
+    pixels = [pil_to_tensor(Image.open(path).convert("RGB")) / 255 for path in every]
+    clean, others = pixels[: len(paths)], pixels[len(paths) :]
+
+    def batches(images: list[Tensor]) -> Iterator[Any]:
+        for start in range(0, len(images), args.batch_size):
+            batch = images[start : start + args.batch_size]
+            yield processor(batch, do_rescale=False, return_tensors="pt")
 
     for noise in args.noise:
         images = [(x + noise * _normal(x, seed)).clamp(0, 1) for seed, x in enumerate(clean)]
         variants = {}
         for method in args.methods:
-            adapting, found = tte.adapt(model, method).as_model(), []
-            for start in range(0, len(images), args.batch_size):
-                batch = images[start : start + args.batch_size]
-                output = adapting(**processor(batch, do_rescale=False, return_tensors="pt"))
-                sizes = [(1000, 1000)] * len(batch)
+            options: dict[str, Any] = {} if method == "auto" else {"ensemble": False}
+            if "source" in tte.method_options(method):
+                options["source"] = list(map(dict, batches(others)))
+            adapting, found = tte.adapt(model, method, **options).as_model(), []
+            for batch in batches(images):
+                output = adapting(**batch)
+                sizes = [(1000, 1000)] * len(output.logits)
                 found += processor.post_process_object_detection(output, 0.0, sizes)
             score = MeanAveragePrecision()(found, truths)
             variants[method] = {"ap": float(score["map"]), "ap_50": float(score["map_50"])}
