@@ -8,8 +8,9 @@
 defaults     whatever `tte.adapt` chooses on this device.
 simulated    a GPU's path on a CPU, in fp32: the kernels in Triton's interpreter, and a stand-in
              for graph replay. It fails unless the two runs are equal up to rounding.
-simulated64  the same with both networks in float64, under tighter limits. In fp32, rounding flips
-             a few of a ResNet's ReLUs, and that moves its gradient by more than a fault might.
+simulated64  the same in float64, under tighter limits, and with each eager step starting from the
+             fast run's state. Otherwise the last bit of a weight flips a few of a ResNet's ReLUs,
+             and that moves its gradient by more than a fault might.
 bf16         SAR with TTE as published, among the folder's own classes. It fails if top-1 moves by
              more than half a point.
 """
@@ -20,13 +21,12 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
 from timm.data import ImageNetInfo
 from torch import Tensor, nn
-from torch.nn.utils import parameters_to_vector
 
 import tte_registry as tte
 from benchmarks.device import ON_GPU
@@ -39,6 +39,7 @@ from tests.support.replay import SimulatedRecorder
 from tte_registry.engine.execution import graphs
 
 EAGER = {"backend": "torch", "execution": "compacted"}
+SHORT_STREAM_BUDGET = 4  # Under its own, `auto` would hardly start to learn.
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Check:
 
 
 SIMULATED = Check(
-    {"backend": "triton"}, simulated=True, samples=92, batch_size=16, image_size=128, noise=0.05
+    {"backend": "triton"}, simulated=True, samples=92, batch_size=16, image_size=128, noise=0.26
 )
 CHECKS = {
     "defaults": Check({}),
@@ -81,6 +82,15 @@ CHECKS = {
 }
 
 
+class Run(NamedTuple):
+    figures: dict[str, Any]
+    logits: Tensor
+    updates: Tensor
+    """Of each step. The logits would hide a wrong gradient for as long as the source answers."""
+    states: list[dict[str, Tensor]]
+    """Before each step."""
+
+
 def agreement(folder: Path, case: Case, check: Check, widen: bool = False) -> Row:
     setting = Setting(image_size=check.image_size, widen=widen)
     model = setting.model(case.model, pretrained=True)
@@ -93,13 +103,16 @@ def agreement(folder: Path, case: Case, check: Check, widen: bool = False) -> Ro
         batches = [(images, torch.searchsorted(columns, labels)) for images, labels in batches]
     if check.float64:
         model = copy.deepcopy(model).double()
+    if check.simulated and case.method == "auto":
+        both["budget"] = SHORT_STREAM_BUDGET
     exact = {"precision": None if check.float64 else "fp32", **EAGER}
 
-    eager, expected, true_change = _adapt(model, case.method, batches, both | exact)
     with setting.products(), ExitStack() as stack:
         if check.simulated:
             stack.enter_context(patch.object(graphs, "recorder_for", lambda _: SimulatedRecorder()))
-        fast, logits, change = _adapt(model, case.method, batches, both | check.fast)
+        fast, logits, change, states = _adapt(model, case.method, batches, both | check.fast)
+    guide = states if check.float64 else None
+    eager, expected, true_change, _ = _adapt(model, case.method, batches, both | exact, guide)
     fast |= {
         "top_1_gap": abs(fast["top_1"] - eager["top_1"]),
         "same_class": (logits.argmax(1) == expected.argmax(1)).float().mean().item(),
@@ -117,24 +130,27 @@ def agreement(folder: Path, case: Case, check: Check, widen: bool = False) -> Ro
 
 
 def _adapt(
-    model: nn.Module, method: str, batches: Batches, arguments: dict[str, Any]
-) -> tuple[dict[str, Any], Tensor, Tensor]:
-    """A run's figures, its logits, and how the adapter's weights changed.
-
-    The logits alone would hide a wrong gradient for as long as the source answers.
-    """
+    model: nn.Module,
+    method: str,
+    batches: Batches,
+    arguments: dict[str, Any],
+    guide: list[dict[str, Tensor]] | None = None,
+) -> Run:
     adapter = tte.adapt(model, method, **arguments)
-    answers = [adapter(images) for images, _ in batches]
+    answers, updates, states = [], [], []
+    for step, (images, _) in enumerate(batches):
+        if guide:
+            adapter.load_state_dict(guide[step])
+        states.append(adapter.state_dict())
+        answers.append(adapter(images))
+        updates.append(adapter.state_dict()["weights"] - states[-1]["weights"])
     stats = adapter.stats
     figures = figures_of(adapter) | {
         "top_1": top_1(answers, batches),
         "from_source": stats.source_samples / stats.samples,
         "rollbacks": stats.rollbacks,
     }
-    before, after = (
-        parameters_to_vector(m.parameters()) for m in (model, adapter.export("adapter"))
-    )
-    return figures, torch.cat(answers), (after - before).detach()
+    return Run(figures, torch.cat(answers), torch.stack(updates), states)
 
 
 def run_check(jobs: Jobs, folder: Path, name: str, check: Check, widen: bool = False) -> None:
