@@ -39,7 +39,7 @@ from tests.support.replay import SimulatedRecorder
 from tte_registry.engine.execution import graphs
 
 EAGER = {"backend": "torch", "execution": "compacted"}
-SHORT_STREAM_BUDGET = 4  # Under its own, `auto` would hardly start to learn.
+SHORT_STREAM, ITS_BUDGET = 200, 4  # Under its own budget, `auto` would hardly start to learn.
 
 
 @dataclass(frozen=True)
@@ -103,8 +103,8 @@ def agreement(folder: Path, case: Case, check: Check, widen: bool = False) -> Ro
         batches = [(images, torch.searchsorted(columns, labels)) for images, labels in batches]
     if check.float64:
         model = copy.deepcopy(model).double()
-    if check.simulated and case.method == "auto":
-        both["budget"] = SHORT_STREAM_BUDGET
+    if case.method == "auto" and check.samples < SHORT_STREAM:
+        both["budget"] = ITS_BUDGET
     exact = {"precision": None if check.float64 else "fp32", **EAGER}
 
     with setting.products(), ExitStack() as stack:

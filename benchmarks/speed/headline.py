@@ -31,7 +31,7 @@ def main() -> None:
     models, batch, setting = HEADLINE_MODELS, 64, Setting()
     limits = {"seconds": SECONDS, "each": SECONDS_EACH}
     if args.rehearse:
-        check = replace(check, samples=40, batch_size=16, image_size=128, noise=0.0)
+        check = replace(check, samples=40, batch_size=16, image_size=128, noise=0.26)
         models, batch, setting = ("tiny", "resnet18"), 8, Setting(image_size=64, rounds=2, steps=2)
         limits = {}
 
