@@ -6,10 +6,11 @@ python -m benchmarks.accuracy.page
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from benchmarks.accuracy.contenders import ABLATIONS, DEFAULTS, DEYO_AS_PUBLISHED, RIVALS
 from benchmarks.accuracy.material import VISION_TRANSFORMERS
@@ -114,27 +115,28 @@ def _scatter(axes: Axes, streams: list[dict[str, Row]], title: str) -> None:
         (cost(rows[name] for rows in streams), fmean(rows[name]["top_1"] for rows in streams), name)
         for name in set.intersection(*map(set, streams)) - set(ABLATIONS)
     )
-    for place, (x, y, name) in enumerate(points):
-        colour = {"auto": "C3", "source": "0.3"}.get(name, "C0")
-        axes.scatter(x, y, color=colour, s=70 if name == "auto" else 18)
-        # Neighbours' names start at different distances, lest they cover each other.
-        rise = (7, -7, 45, -45)[place % 4]
-        axes.annotate(
-            name,
-            (x, y),
-            (0, rise),
-            textcoords="offset points",
-            rotation=90,
-            ha="center",
-            va="bottom" if rise > 0 else "top",
-            fontsize=8,
-            color=colour,
-            arrowprops={"arrowstyle": "-", "color": "0.85", "linewidth": 0.5},
-        )
+    middle = median(y for _, y, _ in points)
+    for upper in (True, False):
+        # The names stand in two even rows, lest they cover each other.
+        row = [point for point in points if (point[1] > middle) == upper]
+        for place, (x, y, name) in enumerate(row):
+            colour = {"auto": "C3", "source": "0.3"}.get(name, "C0")
+            axes.scatter(x, y, color=colour, s=70 if name == "auto" else 18, zorder=4)
+            axes.annotate(
+                name.replace(", ", ",\n"),
+                (x, y),
+                ((place + 0.5) / len(row), 0.93 if upper else 0.07),
+                textcoords="axes fraction",
+                ha="center",
+                va="center",
+                fontsize=8,
+                color=colour,
+                arrowprops={"arrowstyle": "-", "color": "0.8", "linewidth": 0.5},
+            )
     axes.set(xscale="log", xlabel="CPU time over the source's", ylabel="top-1, %")
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_minor_formatter("{x:g}")
-    axes.margins(0.05, 0.7)
+    axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}")
+    axes.xaxis.set_minor_formatter("")
+    axes.margins(0.05, 0.4)
     axes.set_title(title, fontsize=10)
 
 

@@ -58,7 +58,7 @@ def _watch(old: Mapping[str, Tensor], initial: Mapping[str, Tensor]) -> dict[str
         "watch.pace": old["watch.pace"],
         "watch.trust": trust.maximum(old["stats.samples"] < GRACE_SAMPLES),
         "watch.gain": _as_recent_mean(
-            (TRUST.start + trust * (TRUST.end - TRUST.start)) * (trust > 0)
+            (TRUST.start + trust * (TRUST.end - TRUST.start)) * (trust > 0) / old["watch.pace"]
         ),
     }
     if "ensemble.weights" in old and old["ensemble.weights"].shape == initial["watch.good"].shape:

@@ -88,6 +88,17 @@ def test_a_class_that_the_head_masks_harms_no_safeguard(classes, mask, execution
     assert (adapter.stats.skips, adapter.stats.invalid_samples) == (0, 0)
 
 
+@pytest.mark.parametrize(("pace", "trusted"), [(1.0, True), (0.25, False)])
+def test_an_adapter_that_has_collapsed_must_prove_more(pace, trusted):
+    adapter = tte.adapt(mlp(), "tent", lr=0.0)
+    run(adapter, randn(16, 32, 8))
+    state = adapter.state_dict()
+    state["watch.gain"][0] = 0.035 * state["watch.gain"][1]
+    adapter.load_state_dict(state | {"watch.pace": torch.tensor(pace)})
+    adapter(randn(8, 8))
+    assert (adapter.state_dict()["watch.trust"] > 0) == trusted
+
+
 def test_a_method_that_collapses_at_once_never_answers():
     model, batches = digit_network(), list(DigitStream("clean", 8, 0, 1, 128).batches())
     source, unwatched = accuracy(model, batches), tte.Ensemble(watch=False)

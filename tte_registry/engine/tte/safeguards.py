@@ -92,7 +92,6 @@ class Safeguards(Unguarded):
         self.watches = settings.watch
         if self._watch is None:
             return
-        self._pace = state.add("watch.pace", source.new_ones(()), learnt=False)
         self._good = state.add("watch.good", source, learnt=False)
         if not settings.single_pass:  # A single pass has none to spare for the source.
             self.share = self._watch.trust
@@ -109,7 +108,7 @@ class Safeguards(Unguarded):
         return self._watch.need if self._watch else None
 
     def pace(self) -> Tensor | None:
-        return self._pace * self._watch.freedom if self._watch else None
+        return self._watch.pace * self._watch.freedom if self._watch else None
 
     def read(self) -> Reading | None:
         return self._watch.read() if self._watch else None
@@ -159,7 +158,7 @@ class Safeguards(Unguarded):
         self._watch.compare(adapter, source, c.WATCH_EVERY)
         alarm = self._watch.decide()
         self._good.lerp_(self._learnt, self._lag * self._watch.trust)
-        self._pace.mul_(torch.where(alarm, 0.5, 1 + self._lag)).clamp_(c.SLOWEST_PACE, 1)
+        self._watch.pace.mul_(torch.where(alarm, 0.5, 1 + self._lag)).clamp_(c.SLOWEST_PACE, 1)
         return alarm
 
     def roll_back(self, alarm: Tensor, weights: Sequence[Tensor]) -> None:

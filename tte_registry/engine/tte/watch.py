@@ -40,6 +40,8 @@ class Watch:
         self._changed = RecentMean(state, "watch.changed")
         self.freedom = state.add("watch.freedom", one, learnt=False)
         """From 1 to 0, as one class fills the source's answers: it may be real, or a bias."""
+        self.pace = state.add("watch.pace", one, learnt=False)
+        """Each roll-back halves it: the adapter then learns more slowly, and must prove more."""
         self.trust = state.zeros("watch.trust")
         """From 0 to 1."""
 
@@ -105,5 +107,6 @@ class Watch:
         """
         self.freedom.copy_(1 - c.DOMINANCE(self._votes.value.amax()))
         gain, benefit = self._gain.value, self.doubt * self.freedom
-        self.trust.copy_(c.TRUST(gain.add(benefit, alpha=c.TRUST.end * self._gentle)))
+        credited = gain.minimum(gain * self.pace).add_(benefit, alpha=c.TRUST.end * self._gentle)
+        self.trust.copy_(c.TRUST(credited))
         return gain < c.ALARM
