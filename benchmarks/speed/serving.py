@@ -3,6 +3,7 @@
     python -m benchmarks.speed.serving PHOTOS
 
 Single noisy photos arrive back to back, from Python and then over HTTP on the loopback address.
+The sides take turns, so that a machine's drift affects them alike.
 Then eight clients saturate examples/server.py. Answers get one thread, to leave a core to spare.
 """
 
@@ -29,47 +30,44 @@ import tte_registry as tte
 from benchmarks.jobs import Jobs, parser_for
 from benchmarks.rows import Row
 from benchmarks.speed.cases import MODELS
-from benchmarks.speed.photos import noisy_photos, top_1
+from benchmarks.speed.photos import NOISE, noisy_photos, top_1
 from benchmarks.speed.setting import Setting
 
 SERVER = Path(__file__).parents[2] / "examples" / "server.py"
-NOISE, CLIENTS, WARM_UP = 0.15, 8, 5
+CLIENTS, WARM_UP = 8, 5
+TURN = 64  # Requests.
+
+Answer = Callable[[Any], Any]
 
 
-def latencies(
-    answer: Callable[[Any], Any], requests: Sequence[Any]
-) -> tuple[list[Any], list[float]]:
-    answers, seconds = [], []
-    for request in requests:
-        started = time.perf_counter()
-        answers.append(answer(request))
-        seconds.append(time.perf_counter() - started)
-    return answers, seconds[WARM_UP:]
-
-
-def percentiles(seconds: list[float]) -> dict[str, float]:
-    median, high = 1e3 * np.percentile(seconds, [50, 99])
-    return {"median_ms": median, "p99_ms": high}
+def in_turns(
+    sides: dict[str, Answer], requests: Sequence[Any], pause: Callable[[], None]
+) -> Iterator[tuple[str, list[Any], Row]]:
+    """Each side's answers and latencies. In a `pause`, the last side's learning ends."""
+    answers: dict[str, list[Any]] = {name: [] for name in sides}
+    seconds: dict[str, list[float]] = {name: [] for name in sides}
+    for start in range(0, len(requests), TURN):
+        for name, answer in sides.items():
+            for request in requests[start : start + TURN]:
+                started = time.perf_counter()
+                answers[name].append(answer(request))
+                seconds[name].append(time.perf_counter() - started)
+        pause()
+    for name in sides:
+        median, high = 1e3 * np.percentile(seconds[name][WARM_UP:], [50, 99])
+        yield name, answers[name], {"median_ms": median, "p99_ms": high}
 
 
 def from_python(folder: Path, name: str, samples: int) -> Row:
-    """The plain model runs before and after, while nothing learns."""
     torch.set_num_threads(1)
     model = Setting().model(name, pretrained=True)
-    batches = noisy_photos(folder, model, NOISE, samples=samples, batch_size=1)
-    images, plain = [image for image, _ in batches], torch.no_grad()(model.__call__)
+    batches = noisy_photos(folder, model, samples=samples, batch_size=1)
     adapter = tte.adapt(model, background=True)
-    first, before = latencies(plain, images[: samples // 2])
-    answers, seconds = latencies(adapter, images)
-    adapter.flush()
-    second, after = latencies(plain, images[samples // 2 :])
-    waiting, waited = latencies(tte.adapt(model), images)
-    dropped = {"dropped": adapter.stats.dropped_samples}
-    variants = {
-        "plain": percentiles(before + after) | {"top_1": top_1(first + second, batches)},
-        "background": percentiles(seconds) | {"top_1": top_1(answers, batches)} | dropped,
-        "foreground": percentiles(waited) | {"top_1": top_1(waiting, batches)},
-    }
+    plain = torch.no_grad()(model.__call__)
+    sides = {"plain": plain, "foreground": tte.adapt(model), "background": adapter}
+    timed = in_turns(sides, [image for image, _ in batches], adapter.flush)
+    variants = {side: row | {"top_1": top_1(answers, batches)} for side, answers, row in timed}
+    variants["background"]["dropped"] = adapter.stats.dropped_samples
     return {"variants": variants, "samples": samples, "noise": NOISE}
 
 
@@ -77,20 +75,21 @@ def over_http(folder: Path, name: str, samples: int) -> Row:
     model = Setting().model(name, pretrained=True)
     mean, std = (torch.tensor(model.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
     uploads = []
-    for image, _ in noisy_photos(folder, model, NOISE, samples=samples, batch_size=1):
+    for image, _ in noisy_photos(folder, model, samples=samples, batch_size=1):
         pixels = (image[0].cpu() * std + mean).clamp(0, 1)
         to_pil_image(pixels).save(file := io.BytesIO(), "jpeg", quality=95)
         uploads.append(file.getvalue())
 
-    variants = {}
-    for variant, flag in (("plain", "--no-adapt"), ("background", "--adapt")):
-        with _server(name, flag) as post, ThreadPoolExecutor(CLIENTS) as clients:
-            statuses, seconds = latencies(post, uploads)
-            started = time.perf_counter()
-            statuses += clients.map(post, uploads)
-            rate = len(uploads) / (time.perf_counter() - started)
-        failed = sum(status != 200 for status in statuses)
-        variants[variant] = percentiles(seconds) | {"per_second": rate, "failed": failed}
+    variants, pause = {}, partial(time.sleep, 2)
+    with _server(name, "--no-adapt") as plain, _server(name, "--adapt") as adapting:
+        sides = {"plain": plain, "background": adapting}
+        for side, statuses, row in in_turns(sides, uploads, pause):
+            with ThreadPoolExecutor(CLIENTS) as clients:
+                started = time.perf_counter()
+                statuses += clients.map(sides[side], uploads)
+                rate = len(uploads) / (time.perf_counter() - started)
+            failed = sum(status != 200 for status in statuses)
+            variants[side] = row | {"per_second": rate, "failed": failed}
     return {"variants": variants, "samples": samples, "noise": NOISE}
 
 
