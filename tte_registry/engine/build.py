@@ -1,5 +1,6 @@
 """From what the user asked for to an engine: each choice checked, and each default filled in."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from math import prod
@@ -26,8 +27,11 @@ from tte_registry.engine.state import refuse_if_claimed
 from tte_registry.engine.tasks import Task, stated_task
 from tte_registry.ensemble import Ensemble
 from tte_registry.errors import TTEError
+from tte_registry.hookspecs import PROJECT
 from tte_registry.method import SGD, Adam
 from tte_registry.validation import validated
+
+logger = logging.getLogger(PROJECT)
 
 
 @runtime_checkable
@@ -125,6 +129,11 @@ def provide_statistics(hooks: Hooks, model: nn.Module, *, may_thaw: bool) -> Non
     frozen_batch_norm.thaw(model)
     if batch_norm_layers(model):
         if may_thaw:
+            logger.warning(
+                "%s thaws the model's frozen BatchNorm, which can harm a model that was trained "
+                "with it frozen; the first answers are still the source's",
+                name,
+            )
             return
         lack = (
             "the model's are frozen; choose a method that learns, such as tent, or thaw them with "

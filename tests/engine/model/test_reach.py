@@ -149,10 +149,11 @@ def test_frozen_statistics_stay_although_they_fit_no_input(before, method):
     torch.testing.assert_close(adapter.predict(IMAGES[0]), model(IMAGES[0]))
 
 
-def test_norm_thaws_a_classifier_and_refuses_to_thaw_what_measures():
+def test_norm_thaws_a_classifier_and_refuses_to_thaw_what_measures(caplog):
     model, images = net(FrozenBatchNorm2d), IMAGES + 2
     thawed, real = (run(tte.adapt(one, "norm"), images) for one in (model, net()))
     torch.testing.assert_close(thawed, real)
+    assert caplog.text.count("norm thaws") == 1
     assert not torch.allclose(thawed[-1], model(images[-1]), atol=0.01)
     with pytest.raises(tte.TTEError, match=r'are frozen; .* thaw them with norm_stats="batch"'):
         tte.adapt(model, "norm", task="regression")
