@@ -68,6 +68,8 @@ def test_a_correction_needs_no_changed_labels_where_they_say_little(task):
     with patch.object(statistics, "_effect", return_value=torch.zeros(2)):
         run(adapter, [images] * 4)
     assert not torch.allclose(adapter.predict(images), model(images), atol=0.01)
+    assert adapter.stats.shift == 1
+    assert (adapter.stats.gain is None) == (task == "regression")
 
 
 @pytest.mark.parametrize("method", ["tent", "norm"])

@@ -131,7 +131,7 @@ def provide_statistics(hooks: Hooks, model: nn.Module, *, may_thaw: bool) -> Non
         if may_thaw:
             logger.warning(
                 "%s thaws the model's frozen BatchNorm, which can harm a model that was trained "
-                "with it frozen; the first answers are still the source's",
+                "with it frozen",
                 name,
             )
             return

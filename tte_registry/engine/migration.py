@@ -33,6 +33,9 @@ def from_version_1(old: Mapping[str, Tensor], initial: Mapping[str, Tensor]) -> 
     new["stats.work"] = old["stats.samples"]  # It was not counted, beyond the answers.
     if "statistics" in old and "statistics" in initial:
         new["statistics"] = old["statistics"].to(initial["statistics"].dtype)
+        if "statistics.correction" in initial:
+            moved = not torch.allclose(new["statistics"], initial["statistics"].cpu())
+            new["statistics.correction"] = torch.tensor(float(moved))
     if "watch.trusted" in old and "watch.trust" in initial:
         new |= _watch(old, initial)
     if "recentring.mean" in old and "recentring.bias" in initial:

@@ -145,12 +145,14 @@ class RememberedStatistics:
         A plain shift is corrected unless it looks like that. A slight one may be a run of one
         class, as may any in a network without convolutions, so it needs proof.
         """
+        if not self._network.interface.task.has_logits:  # Its answers can prove nothing.
+            self.correction.copy_(self.shift.copy_(SHIFT(distance)))
+            return
         gain = self._surer.add(self.changed, alpha=CREDIT_PER_CHANGE)
         proof = TRUST(gain * self.count / (self.count + self.batch_size))
         plain, proven = SHIFT(distance) * self._spatial, SLIGHT_SHIFT(distance) * proof
         torch.maximum(plain, proven, out=self.shift)
-        # Among pixels, tokens or many labels, most never change.
-        if self._network.interface.task.has_logits and not self._network.signature.dense:
+        if not self._network.signature.dense:  # Among pixels or many labels, most never change.
             plain *= NEEDED(self.changed.add(self._surer, alpha=LABELS_PER_CERTAINTY))
         torch.maximum(plain, proven, out=self.correction)
 
