@@ -16,7 +16,8 @@ pytestmark = pytest.mark.usefixtures("trusting")
 def device(request, monkeypatch):
     monkeypatch.setattr(precision, "TENSOR_CORE_DEVICE", request.param)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
-    monkeypatch.setattr(shortcuts, "NAMES", shortcuts.NAMES - {"widened"})  # Only a CPU has it.
+    only_on_a_cpu = {"widened", "plain_attention"}
+    monkeypatch.setattr(shortcuts, "NAMES", shortcuts.NAMES - only_on_a_cpu)
     return request.param
 
 
