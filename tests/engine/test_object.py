@@ -6,6 +6,7 @@ import pickle
 import signal
 import sys
 import threading
+from contextlib import suppress
 
 import onnxruntime
 import pytest
@@ -135,6 +136,24 @@ def test_an_interrupt_at_any_context_manager_leaves_the_thread_as_it_was():
         assert torch._C._len_torch_function_stack() == 0
         assert adapter.stats.samples == 8 * adapter.stats.steps
     assert 20 < countdown < 1999
+
+
+def test_an_interrupt_as_a_transaction_ends_leaves_none_open():
+    adapter, batch = tte.adapt(mlp(norm=torch.nn.BatchNorm1d), "tent"), randn(8, 8)
+    run(adapter, [batch] * 2)
+
+    def interrupt_after_a_builtin(frame, event, _):
+        if event == "c_return" and frame.f_code.co_name == "transaction":
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(interrupt_after_a_builtin)
+        with suppress(KeyboardInterrupt):
+            adapter(batch)
+    finally:
+        sys.setprofile(None)
+    run(adapter, [batch] * 40)  # A measurement nests another transaction.
+    assert adapter.stats.samples == 8 * adapter.stats.steps > 320
 
 
 def learnt(network):

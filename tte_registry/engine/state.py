@@ -109,7 +109,8 @@ class State:
                 if not done and self._depth > depth:  # After an interrupt, it may end late.
                     self.undo()
             finally:
-                self._depth = min(self._depth, depth)
+                if self._depth > depth:  # Not `min`: Ctrl-C can strike as any call returns.
+                    self._depth = depth
 
     def undo(self) -> None:
         """Go back to the start of the innermost transaction."""
