@@ -1,7 +1,7 @@
 """Checks the tasks other than classification with pretrained weights.
 
     python -m benchmarks.accuracy.tasks tokens
-    python -m benchmarks.accuracy.tasks speech --data LIBRISPEECH --samples 40
+    python -m benchmarks.accuracy.tasks speech --data LIBRISPEECH
     python -m benchmarks.accuracy.tasks detection --data COCO --samples 64 --methods auto actmad
     python -m benchmarks.accuracy.tasks zero_shot --data PACS/sketch --samples 280
 

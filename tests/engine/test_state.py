@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import tte_registry as tte
 from tests.support.models import assert_same_state, golden_images, golden_model, mlp, randn, run
+from tte_registry.engine.tte import constants
 
 pytestmark = pytest.mark.usefixtures("trusting")
 
@@ -38,23 +39,25 @@ import sys
 from safetensors.torch import save_file
 from tests.support.models import golden_images, run
 from tests.engine.test_state import adapter_for
-adapter = adapter_for("sar+deyo", seed=99, ensemble="paper")
+from tte_registry.engine.tte import constants
+constants.TRUST = constants.Ramp(*map(float, sys.argv[2:]))
+adapter = adapter_for("sar+deyo", seed=99)
 adapter.load(sys.argv[1])
 save_file({"logits": run(adapter, golden_images()[5:])}, sys.argv[1])
 """
 
 
 def test_another_process_continues_exactly(tmp_path):
-    adapter = adapter_for("sar+deyo", seed=3, ensemble="paper")
-    path = tmp_path / "new folder" / "state"
+    adapter, path = adapter_for("sar+deyo", seed=3), tmp_path / "new folder" / "state"
     run(adapter, golden_images()[:5])
     adapter.save(path)
-    subprocess.run([sys.executable, "-c", RESUME, path], check=True, cwd=Path(__file__).parents[2])
+    resume = [sys.executable, "-c", RESUME, path, *map(str, constants.TRUST)]
+    subprocess.run(resume, check=True, cwd=Path(__file__).parents[2])
     assert torch.equal(load_file(path)["logits"], run(adapter, golden_images()[5:]))
 
 
 def test_the_seed_decides_the_draws():
-    adapters = [adapter_for("deyo", seed=seed, ensemble="paper") for seed in (0, 0, 1)]
+    adapters = [adapter_for("deyo", seed=seed) for seed in (0, 0, 1)]
     runs = [run(adapter, golden_images()[:3]) for adapter in adapters]
     assert torch.equal(runs[0], runs[1])
     assert not torch.equal(runs[0], runs[2])

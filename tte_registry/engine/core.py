@@ -77,9 +77,9 @@ class Engine:
             if not settings.episodic:
                 learnt = self.learnt_weights[-1]
                 gentle = all(named.method.gentle for named in hooks.methods)
-                shift = self.statistics.correction
+                doubt = self.statistics.correction
                 self.guard = Safeguards(
-                    tte, state, rates, ranks, source, learnt, gentle=gentle, shift=shift
+                    tte, state, rates, ranks, source, learnt, gentle=gentle, doubt=doubt
                 )
 
     def set_up(self, signature: Signature) -> None:

@@ -10,7 +10,6 @@ is evened out only in what the adapter learns from, as a head's bias cannot hold
 import torch
 from torch import Tensor
 
-from tte_kernels import ruled_out
 from tte_registry.engine.passes.ranks import Ranks
 from tte_registry.engine.state import State
 from tte_registry.engine.tte.constants import LARGEST_LIFT, LOG_PROBABILITY_FLOOR, SPREAD_PRIOR
@@ -39,8 +38,7 @@ class Recentring:
         variance = self._variance.value + 1e-12
         usual = variance.mean()
         stretch = (usual / variance.lerp(usual, SPREAD_PRIOR)).sqrt() - 1
-        evened = torch.addcmul(logits - self.bias, stretch, _centred(logits) - self._mean.value)
-        return logits.where(ruled_out(logits), evened)
+        return torch.addcmul(logits - self.bias, stretch, _centred(logits) - self._mean.value)
 
 
 def _centred(logits: Tensor) -> Tensor:

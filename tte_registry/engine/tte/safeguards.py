@@ -82,13 +82,13 @@ class Safeguards(Unguarded):
         learnt: Tensor,
         *,
         gentle: bool,
-        shift: Tensor | None,
+        doubt: Tensor | None,
     ) -> None:
         """`learnt` is the live vector that would answer without the safeguards."""
         self._settings, self._state, self._ranks = settings, state, ranks
         self._source, self._learnt = source, learnt
         self._recentring: Recentring | None = None
-        self._watch = Watch(state, ranks, gentle=gentle, shift=shift) if settings.watch else None
+        self._watch = Watch(state, ranks, gentle=gentle, doubt=doubt) if settings.watch else None
         self.watches = settings.watch
         if self._watch is None:
             return
@@ -135,8 +135,8 @@ class Safeguards(Unguarded):
             return adapter
         logits, evened = adapter.logits, self._recentring.evened(adapter.logits)
         if self._watch:
-            evened = logits.lerp(evened, self._watch.leeway).where(~ruled_out(logits), logits)
-        return Prediction(evened, adapter.valid)
+            evened = logits.lerp(evened, self._watch.leeway)
+        return Prediction(logits.where(ruled_out(logits), evened), adapter.valid)
 
     def recentre(self, answer: Prediction, gate: Tensor | None = None) -> None:
         if self._recentring:

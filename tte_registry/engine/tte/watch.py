@@ -28,12 +28,12 @@ class Reading(NamedTuple):
 
 
 class Watch:
-    def __init__(self, state: State, ranks: Ranks, *, gentle: bool, shift: Tensor | None) -> None:
+    def __init__(self, state: State, ranks: Ranks, *, gentle: bool, doubt: Tensor | None) -> None:
         """A method that is not `gentle` gets no credit, and no benefit of the doubt.
 
-        `shift` is what BatchNorm's statistics say, if there are any. It takes the entropy's place.
+        A live `doubt`, such as how far BatchNorm is corrected, takes the entropy's place.
         """
-        self._state, self._ranks, self._gentle, self._shift = state, ranks, gentle, shift
+        self._state, self._ranks, self._gentle, self._given_doubt = state, ranks, gentle, doubt
         one = torch.ones((), dtype=torch.float32, device=state.device)
         self._doubt = RecentMean(state, "watch.doubt", prior=c.WATCH_EVERY, learnt=False)
         self._gain = RecentMean(state, "watch.gain")
@@ -54,7 +54,7 @@ class Watch:
     @property
     def doubt(self) -> Tensor:
         """From 0 to 1."""
-        return c.DOUBT(self._doubt.value) if self._shift is None else self._shift
+        return c.DOUBT(self._doubt.value) if self._given_doubt is None else self._given_doubt
 
     @property
     def leeway(self) -> Tensor:
