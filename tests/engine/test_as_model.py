@@ -100,7 +100,8 @@ def image_classifier():
     ],
 )
 def test_in_a_pipeline(task, build, processor, options):
-    photos = [Image.effect_noise((32, 32), 64).convert("RGB") for _ in range(3)]
+    greys = (128 + 64 * randn(3, 32, 32)).clamp(0, 255).byte().numpy()
+    photos = [Image.fromarray(grey).convert("RGB") for grey in greys]
     parts = {"image_processor": processor(size={"height": 32, "width": 32}), "device": "cpu"}
     adapter = tte.adapt(build(), "tent", ensemble=False, lr=0.1, norm_stats="source")
 
