@@ -2,12 +2,14 @@
 
     python -m benchmarks.speed.tasks [TASK ...]
 
-The models are random, and a few layers deep. The two sides take turns.
+The models are random, and a few layers deep. The text tasks also run at BERT-base's size.
+The two sides take turns.
 """
 
 import argparse
 import copy
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -86,8 +88,8 @@ def probabilities(large: bool) -> Case:
     return Case(model, {"input": x}, plain)
 
 
-def multilabel(large: bool) -> Case:
-    config = hf.BertConfig(vocab_size=1000, num_labels=28, **WIDTHS)
+def multilabel(large: bool, widths: dict[str, int] = WIDTHS) -> Case:
+    config = hf.BertConfig(vocab_size=1000, num_labels=28, **widths)
     model, inputs = hf.BertForSequenceClassification(config), text(large)
 
     def loss(model: nn.Module) -> Tensor:
@@ -97,8 +99,8 @@ def multilabel(large: bool) -> Case:
     return Case(model, inputs, plain_tent(model, loss), task="multilabel")
 
 
-def tokens(large: bool) -> Case:
-    config = hf.BertConfig(vocab_size=1000, num_labels=9, **WIDTHS)
+def tokens(large: bool, widths: dict[str, int] = WIDTHS) -> Case:
+    config = hf.BertConfig(vocab_size=1000, num_labels=9, **widths)
     model, inputs = hf.BertForTokenClassification(config), text(large)
     real = inputs["attention_mask"].bool()
     return Case(
@@ -172,7 +174,11 @@ def boxes(large: bool) -> Case:
     return Case(model, inputs, plain_norm(model, inputs), "norm")
 
 
-CASES = (probabilities, multilabel, tokens, ctc, detection, zero_shot, regression, boxes)
+TASKS = (probabilities, multilabel, tokens, ctc, detection, zero_shot, regression, boxes)
+CASES: dict[str, Callable[[bool], Case]] = {
+    **{task.__name__: task for task in TASKS},
+    **{f"{task.__name__}_base": partial(task, widths={}) for task in (multilabel, tokens)},
+}
 
 
 def compare(case: Case, rounds: int) -> dict[str, dict[str, Any]]:
@@ -185,9 +191,8 @@ def compare(case: Case, rounds: int) -> dict[str, dict[str, Any]]:
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in CASES}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("tasks", nargs="*", default=list(cases), help=", ".join(cases))
+    parser.add_argument("tasks", nargs="*", default=list(CASES), help=", ".join(CASES))
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--out", type=Path, default=DEFAULT_FILE)
     parser.add_argument("--without", nargs="+", default=[], choices=sorted(shortcuts.NAMES))
@@ -196,7 +201,7 @@ def main() -> None:
     for name in args.tasks:
         for large in (False, True):
             torch.manual_seed(0)
-            case = cases[name](large)
+            case = CASES[name](large)
             title = f"{name}, {case.method}, {'large' if large else 'small'}"
             row = {"case": title, "without": args.without, "variants": compare(case, args.rounds)}
             store(args.out, row)

@@ -10,7 +10,7 @@ import tte_registry as tte
 from tests.support.hugging_face import text_model, tokenize
 from tests.support.models import assert_same_state, randn
 from tte_registry.engine import shortcuts
-from tte_registry.engine.shortcuts import live_rows, small_maps
+from tte_registry.engine.shortcuts import live_rows
 
 aten = torch.ops.aten
 TEXTS = tokenize(["the rhine flows", "up", "basel"])
@@ -20,7 +20,6 @@ TEXTS = tokenize(["the rhine flows", "up", "basel"])
 def with_and_without(monkeypatch, tuned_small_models):
     """Checks that a shortcut changes no result, and gives a step's operations either way."""
     monkeypatch.setattr(live_rows, "SMALLEST_PRODUCT", 0)
-    monkeypatch.setattr(small_maps, "SMALLEST_LAYER", 0)
 
     def compare(name, model, batch, **settings):
         adapters, logits, operations = [], [], []
@@ -53,24 +52,6 @@ def test_a_row_whose_gradient_only_starts_with_zeros_is_live(with_and_without):
     layers[3].weight.data *= 10
     ours, plain = with_and_without("live_rows", nn.Sequential(*layers), randn(2, 6, 8))
     assert ours[aten.mm] == plain[aten.mm]
-
-
-@pytest.mark.parametrize(
-    "window",
-    [
-        {"kernel_size": 3, "stride": 2},
-        {"kernel_size": (1, 3), "stride": (2, 3), "padding": (0, 1), "bias": False},
-        {"kernel_size": 3, "dilation": 2},
-    ],
-)
-def test_a_convolution_of_a_small_map(with_and_without, window):
-    torch.manual_seed(0)
-    image, convolution = randn(1, 3, 7, 8), nn.Conv2d(3, 4, **window)
-    head = nn.Linear(convolution(image).numel(), 5)
-    head.weight.data *= 10
-    layers = [nn.GroupNorm(1, 3), convolution, nn.ReLU(inplace=True), nn.Flatten(), head]
-    ours, plain = with_and_without("small_maps", nn.Sequential(*layers), image)
-    assert aten.convolution in plain.keys() - ours.keys()
 
 
 def test_a_layer_that_learns_keeps_its_own_product(with_and_without):

@@ -50,6 +50,12 @@ def in_place_activations():
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(4, 5))
 
 
+def convolutions(adapter, images):
+    with FlopCounterMode(display=False) as counter:
+        adapter(images)
+    return counter.get_flop_counts()["Global"][torch.ops.aten.convolution]
+
+
 def swin():
     return timm.models.SwinTransformerV2(
         img_size=16, patch_size=2, embed_dim=8, depths=(2, 2), num_heads=(2, 2), window_size=4
@@ -109,7 +115,8 @@ def test_the_backward_pass_costs_only_the_selected_rows():
     )
 
 
-def test_pointwise_convolutions_of_one_sample():
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_pointwise_convolutions_are_linear_layers(batch_size):
     torch.manual_seed(0)
     model = timm.models.ResNet(
         timm.models.resnet.Bottleneck,
@@ -123,11 +130,21 @@ def test_pointwise_convolutions_of_one_sample():
         tte.adapt(model, "tent", ensemble=False, lr=0.1),
         Baseline(model, ensemble=False, lr=0.1),
     )
-    images = randn(3, 1, 3, 40, 72)
+    images = randn(3, batch_size, 3, 40, 72)
     torch.testing.assert_close(run(adapter, images), run(baseline, images), atol=1e-5, rtol=0)
     torch.testing.assert_close(
         adapter.state_dict()["weights"], baseline.weights(), atol=1e-5, rtol=0
     )
+    assert convolutions(adapter, images[0]) < convolutions(baseline, images[0])
+
+
+def test_a_product_over_tokens_may_be_changed_in_place():
+    torch.manual_seed(0)
+    layers = [nn.LayerNorm(8), nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Flatten()]
+    model, tokens = nn.Sequential(*layers, nn.Linear(24, 5)), randn(4, 3, 8)
+    adapter = tte.adapt(model, "tent", ensemble=False, lr=0.1)
+    torch.testing.assert_close(adapter(tokens), model(tokens))
+    assert adapter.stats.selected_samples == len(tokens)
 
 
 class Views(nn.Module):
@@ -135,13 +152,23 @@ class Views(nn.Module):
         return x.view(len(x), -1)
 
 
-@pytest.mark.parametrize(("flatten", "channels_last"), [(nn.Flatten, True), (Views, False)])
-def test_channels_last_is_used_only_if_the_model_takes_it(flatten, channels_last):
-    layers = [nn.Conv2d(3, 4, 3), nn.GroupNorm(2, 4), nn.Conv2d(4, 4, 13), flatten()]
+class ViewsItsKernel(nn.Conv2d):
+    def forward(self, x):
+        mean = self.weight.view(self.out_channels, -1).mean(1)
+        return F.conv2d(x, self.weight - mean.view(-1, 1, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("convolution", "flatten", "channels_last"),
+    [(nn.Conv2d, nn.Flatten, True), (nn.Conv2d, Views, False), (ViewsItsKernel, nn.Flatten, False)],
+)
+def test_channels_last_is_used_only_if_the_model_takes_it(convolution, flatten, channels_last):
+    layers = [convolution(3, 4, 3), nn.GroupNorm(2, 4), nn.Conv2d(4, 4, 13), flatten()]
     model, images = nn.Sequential(*layers, nn.Linear(16, 5)), golden_images()[0]
     adapter = tte.adapt(model, "tent", ensemble=False)
     torch.testing.assert_close(adapter(images), model(images))
     assert ("channels_last" in adapter.settings["shortcuts"]) == channels_last
+    assert all(p.is_contiguous() for p in (*model.parameters(), *adapter.export().parameters()))
 
 
 def vit(**settings):

@@ -64,7 +64,7 @@ class Casts:
         self._applied: tuple[Arithmetic, bool] | None = None
 
     def apply(self, arithmetic: Arithmetic, *, channels_last: bool) -> None:
-        """`channels_last` lays out the convolutions' weights so, where they are copied anyway."""
+        """`channels_last` lays out the convolutions' kernels so, or each call would do that."""
         if self._applied == (arithmetic, channels_last):
             return
         self._applied = None  # Until all are done, should an interrupt come in between.
@@ -72,16 +72,21 @@ class Casts:
             tensor.data = self._copy(own, arithmetic.wide_dtype, False)
         for tensor, own in self._frozen:
             dtype = arithmetic.dtype if arithmetic.precast else own.dtype
-            tensor.data = self._copy(own, dtype, channels_last and own.ndim == 4)
+            tensor.data = self._copy(own, dtype, channels_last and _is_kernel(own))
         self._applied = arithmetic, channels_last
 
     def _copy(self, own: Tensor, dtype: torch.dtype, channels_last: bool) -> Tensor:
-        if own.dtype == dtype:
+        if own.dtype == dtype and not channels_last:
             return own
         if (key := (own, dtype, channels_last)) not in self._copies:
             layout = torch.channels_last if channels_last else torch.preserve_format
             self._copies[key] = own.to(dtype, memory_format=layout)
         return self._copies[key]
+
+
+def _is_kernel(weight: Tensor) -> bool:
+    """One of 1×1 is the same in both layouts."""
+    return weight.ndim == 4 and weight.shape[2:] != (1, 1)
 
 
 def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:

@@ -17,14 +17,7 @@ from tte_registry.engine.model.batch import Batch
 from tte_registry.engine.model.batch_norm import Statistics
 from tte_registry.engine.model.network import Network, Output
 from tte_registry.engine.model.precision import Arithmetic
-from tte_registry.engine.shortcuts import (
-    int8,
-    onednn,
-    plain_attention,
-    shared_pass,
-    small_maps,
-    widened,
-)
+from tte_registry.engine.shortcuts import int8, onednn, plain_attention, shared_pass, widened
 from tte_registry.engine.shortcuts.class_token import prune_last_blocks
 from tte_registry.engine.shortcuts.fusion import Fusing
 from tte_registry.engine.shortcuts.live_rows import LiveRows
@@ -40,7 +33,6 @@ NAMES = {
     "onednn",
     "plain_attention",
     "shared_pass",
-    "small_maps",
     "tape",
     "widened",
 }
@@ -48,8 +40,6 @@ NAMES = {
 
 # In a smaller model, a tape or another memory layout costs more than it saves.
 SMALLEST_TUNED_MODEL = 1_000_000
-# On a CPU, channels-last reorders the weights on every call. Each pixel repays that for so many.
-REORDERED_WEIGHTS_A_PIXEL = 200
 
 
 class Shortcuts:
@@ -62,17 +52,13 @@ class Shortcuts:
             int8.quantise_linear_layers(network.model, network.flat.owners)
         on_cpu = network.device.type == "cpu" and not self._on_gpu_path
         if "onednn" in NAMES and on_cpu and not network.arithmetic.low and onednn.is_faster():
-            onednn.reroute_products(network.model, network.flat.owners)
+            onednn.reroute_products(network.model)
             self.taken.add("onednn")
         self._live_rows = LiveRows()
-        reroutes = {
-            "live_rows": self._live_rows.reroute,
-            "small_maps": small_maps.reroute_convolutions,
-        }
         plain = on_cpu and not (network.arithmetic.low or network.compiled)
-        if plain and network.size >= SMALLEST_TUNED_MODEL:
-            layers = network.model, network.flat.owners
-            self.taken |= {name for name in reroutes if name in NAMES and reroutes[name](*layers)}
+        wanted = "live_rows" in NAMES and plain and network.size >= SMALLEST_TUNED_MODEL
+        if wanted and self._live_rows.reroute(network.model, network.flat.owners):
+            self.taken.add("live_rows")
         emulated = on_cpu and widened.is_emulated(network.arithmetic.dtype)
         if "widened" in NAMES and emulated and not network.compiled:
             self.taken.add("widened")
@@ -97,11 +83,9 @@ class Shortcuts:
         # A CPU's channels-last GroupNorm is slow in half precision.
         layout_pays = gpu or network.has_batch_norm or not network.arithmetic.low
         rows_are_data = list(batch.tensors) == batch.data_keys
-        # A model that takes a list of images lays them out anew.
-        holds_images = batch.main.ndim == 4 and not batch.form.lists
         pays = {
             "fusion": gpu,
-            "channels_last": large and layout_pays and holds_images and self._convolves,
+            "channels_last": large and layout_pays and batch.main.ndim == 4 and self._convolves,
             "tape": large and selects and rows_are_data and len(batch) > 1,
             "shared_pass": gpu and rows_are_data and len(batch) <= shared_pass.LARGEST_BATCH,
         }
@@ -119,8 +103,7 @@ class Shortcuts:
             self.taken |= {"gelu_epilogue"} & NAMES
 
     def use(self, arithmetic: Arithmetic) -> None:
-        on_gpu = self._on_gpu_path and "channels_last" in self.taken
-        self._network.use(arithmetic, channels_last=on_gpu)
+        self._network.use(arithmetic, channels_last="channels_last" in self.taken)
 
     def run(
         self,
@@ -133,7 +116,7 @@ class Shortcuts:
     ) -> Output:
         """As `Network.run`. Unless `masked`, it may read values on the host."""
         self._live_rows.may_look = not masked or self._network.outputs.wanted  # Never a graph.
-        if "channels_last" in self.taken and batch.main.ndim == 4 and self._repays_layout(batch):
+        if "channels_last" in self.taken and batch.main.ndim == 4:
             batch = batch.channels_last()
         if "fusion" not in self.taken:
             unfused = "plain_attention" in self.taken and self._network.arithmetic.low
@@ -164,18 +147,6 @@ class Shortcuts:
         mode = partial(Fusing, epilogues=epilogues)
         return self._network.run(batch, weights, statistics, keep, mode)
 
-    def _repays_layout(self, batch: Batch) -> bool:
-        pixels = len(batch) * batch.main.shape[2:].numel()
-        return self._on_gpu_path or pixels >= self._fewest_pixels
-
-    @cached_property
-    def _fewest_pixels(self) -> float:
-        """A 1×1 kernel is the same in both layouts, and GroupNorm gives back most of the gain."""
-        model = self._network.plain
-        reordered = sum(p.numel() for p in model.parameters() if p.shape[2:].numel() > 1)
-        grouped = any(isinstance(module, nn.GroupNorm) for module in model.modules())
-        return reordered / REORDERED_WEIGHTS_A_PIXEL * (4 if grouped else 1)
-
     @cached_property
     def _convolves(self) -> bool:
         return sum(isinstance(module, nn.Conv2d) for module in self._network.model.modules()) > 1
@@ -186,7 +157,12 @@ class Shortcuts:
         return self._run_fused(batch.take(index), weights, Statistics()).logits
 
     def _try_channels_last(self, batch: Batch, index: Tensor, weights: Tensor) -> Tensor:
-        return self.run(batch.take(index).channels_last(), weights, Statistics()).logits
+        network = self._network
+        try:
+            network.use(network.arithmetic, channels_last=True)
+            return self.run(batch.take(index).channels_last(), weights, Statistics()).logits
+        finally:
+            network.use(network.arithmetic)
 
     def _try_tape(self, batch: Batch, index: Tensor, weights: Tensor) -> Tensor:
         tape = self.tape(len(batch))

@@ -25,8 +25,8 @@ class FrozenProduct(torch.autograd.Function):
         return ctx.product.backward(gradient), None
 
 
-def is_frozen(layer: nn.Linear) -> bool:
-    return not (layer.weight.requires_grad or (layer.bias is not None and layer.bias.requires_grad))
+def is_frozen(weight: Tensor, bias: Tensor | None) -> bool:
+    return not (weight.requires_grad or (bias is not None and bias.requires_grad))
 
 
 def plain_layers(model: nn.Module, kind: type[nn.Module]) -> list[Any]:

@@ -34,7 +34,8 @@ class _Linear:
 
     def __call__(self, input: Tensor) -> Tensor:
         large = input.ndim > 2 and input.numel() * self.layer.out_features >= SMALLEST_PRODUCT
-        if large and input.requires_grad and self.shortcut.may_look and is_frozen(self.layer):
+        skips = large and input.requires_grad and self.shortcut.may_look
+        if skips and is_frozen(self.layer.weight, self.layer.bias):
             # A view that a Function returns cannot be changed in place, so it is made out here.
             return FrozenProduct.apply(input.flatten(0, -2), self).unflatten(0, input.shape[:-1])
         return self.forward(input)

@@ -1,16 +1,15 @@
 """Sends a CPU's frozen fp32 products to oneDNN, where that is faster than PyTorch's choice."""
 
-from functools import cache
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.grad import conv2d_input
 
 from tte_registry.engine.shortcuts.frozen_product import FrozenProduct, is_frozen, plain_layers
 
 # Below this many multiplications, calling another library costs more than it saves.
-SMALLEST_PRODUCT = 2**21
+SMALLEST_PRODUCT = 2**20
 
 
 @cache
@@ -22,27 +21,33 @@ def is_faster() -> bool:
     return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def reroute_products(model: nn.Module, adapted: set[nn.Module]) -> None:
+def reroute_products(model: nn.Module) -> None:
     for layer in plain_layers(model, nn.Linear):
-        vars(layer)["forward"] = OneDNN(layer)
+        vars(layer)["forward"] = partial(_linear, layer)
     for layer in plain_layers(model, nn.Conv2d):
-        geometry = layer.kernel_size, layer.stride, layer.padding, layer.groups, layer.bias is None
-        if geometry == ((1, 1), (1, 1), (0, 0), 1, True) and layer not in adapted:
-            vars(layer)["forward"] = Pointwise(layer)
+        geometry = layer.kernel_size, layer.stride, layer.padding, layer.groups
+        if geometry == ((1, 1), (1, 1), (0, 0), 1):
+            vars(layer)["forward"] = partial(_pointwise, layer)
 
 
-class OneDNN:
-    """fp32 through oneDNN, on the layer's own weights."""
+def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
+    weight, bias = layer.weight, layer.bias
+    if _pays(input, weight, bias):
+        return FrozenProduct.apply(input, _OneDNNProduct(weight, bias))
+    return F.linear(input, weight, bias)
 
-    def __init__(self, layer: nn.Linear) -> None:
-        self.layer = layer
 
-    def __call__(self, x: Tensor) -> Tensor:
-        weight, bias = self.layer.weight, self.layer.bias
-        small = x.numel() * len(weight) < SMALLEST_PRODUCT
-        if small or not is_frozen(self.layer):
-            return F.linear(x, weight, bias)
-        return FrozenProduct.apply(x, _OneDNNProduct(weight, bias))
+def _pointwise(layer: nn.Conv2d, input: Tensor) -> Tensor:
+    """With the channels last, a 1×1 convolution is a linear layer."""
+    weight, bias = layer.weight, layer.bias
+    if input.is_contiguous(memory_format=torch.channels_last) and _pays(input, weight, bias):
+        product = _OneDNNProduct(weight.flatten(1), bias)
+        return FrozenProduct.apply(input.movedim(1, -1), product).movedim(-1, 1)
+    return F.conv2d(input, weight, bias)
+
+
+def _pays(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return input.numel() * weight.shape[0] >= SMALLEST_PRODUCT and is_frozen(weight, bias)
 
 
 class _OneDNNProduct:
@@ -50,7 +55,8 @@ class _OneDNNProduct:
         self.weight, self.bias = weight, bias
 
     def forward(self, x: Tensor) -> Tensor:
-        return onednn_linear(x, self.weight, self.bias)
+        # Beyond two axes the product is a view, which the next layer could not change in place.
+        return onednn_linear(x, self.weight, self.bias).detach()
 
     def backward(self, gradient: Tensor) -> Tensor:
         return onednn_linear(gradient, self.weight.t(), None)
@@ -71,24 +77,3 @@ _opaque_onednn_linear = torch.library.custom_op(
     "tte_registry::onednn_linear", _onednn_linear, mutates_args=()
 )
 _opaque_onednn_linear.register_fake(lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)))
-
-
-class Pointwise:
-    """A 1×1 convolution of one sample is a matrix product, for which no weight is reordered."""
-
-    def __init__(self, layer: nn.Conv2d) -> None:
-        self.layer = layer
-
-    def __call__(self, x: Tensor) -> Tensor:
-        one_sample = x.ndim == 4 and len(x) == 1 and x.is_contiguous()
-        if one_sample and x.numel() * self.layer.out_channels >= SMALLEST_PRODUCT:
-            return FrozenProduct.apply(x, self)
-        return F.conv2d(x, self.layer.weight)
-
-    def forward(self, x: Tensor) -> Tensor:
-        product = onednn_linear(self.layer.weight.flatten(1), x.flatten(2)[0].t(), None)
-        return torch.ops.aten._unsafe_view(product, (1, -1, *x.shape[2:]))
-
-    def backward(self, gradient: Tensor) -> Tensor:
-        shape = (1, self.layer.in_channels, *gradient.shape[2:])
-        return conv2d_input(shape, self.layer.weight, gradient)
