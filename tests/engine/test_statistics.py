@@ -4,10 +4,11 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from torch import nn
 
 import tte_registry as tte
 from tests.support.digits import accuracy, batch_norm_network, digit_batches
-from tests.support.models import assert_same_state, golden_images, golden_model, run
+from tests.support.models import assert_same_state, golden_images, golden_model, randn, run
 from tte_registry.engine import statistics
 
 EXECUTIONS = ["masked", "compacted"]
@@ -51,7 +52,7 @@ def test_a_correction_must_change_labels_and_keep_them_sure(
     model, clean = golden_model("bn"), golden_images("source_images")
     torch.optim.swa_utils.update_bn([clean], model)
     for layer in model.modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):
+        if isinstance(layer, nn.BatchNorm2d):
             layer.running_mean += offset * layer.running_var.sqrt()
             layer.bias.data += offset * layer.weight.data
     adapter = tte.adapt(model, "norm")
@@ -120,6 +121,36 @@ def test_a_shift_that_ends_is_forgotten_whether_masked_or_compacted():
         assert masked.stats.shift == shift
     assert_same_state(masked, compacted, atol=1e-3)
     torch.testing.assert_close(masked.export().state_dict(), model.state_dict())
+
+
+def expects_standard_normal(*head):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.BatchNorm2d(8), nn.Conv2d(8, 5, 1), *head).eval()
+
+
+def test_a_shift_shows_soon_however_long_the_quiet_before_it():
+    model = expects_standard_normal(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    adapter, images = tte.adapt(model, "norm"), randn(70, 64, 8, 4, 4)
+    run(adapter, images[:60] + 0.2)  # Clean data is never quite what was stored.
+    assert adapter.stats.shift == 0
+    run(adapter, images[60:] + 0.55)
+    assert adapter.stats.shift == 1
+
+
+@pytest.mark.parametrize("execution", EXECUTIONS)
+def test_two_unrelated_images_of_a_dense_task_are_no_shift(execution):
+    model, colours = expects_standard_normal(), randn(100, 2, 8, 1, 1)
+    images = 0.8 * randn(100, 2, 8, 8, 8) + 0.6 * colours
+    answers = run(tte.adapt(model, "norm", execution=execution), images)
+    same = answers.argmax(2) == run(model, images).argmax(2)
+    assert same.float().mean() > 0.98
+
+
+def test_scenes_that_are_alike_are_corrected_after_a_few():
+    model, images = expects_standard_normal(), randn(6, 2, 8, 16, 16)
+    adapter = tte.adapt(model, "norm")
+    run(adapter, images[:5] + 1)
+    torch.testing.assert_close(adapter(images[5] + 1), model(images[5]), atol=0.1, rtol=0)
 
 
 @pytest.mark.parametrize(

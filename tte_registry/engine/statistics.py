@@ -19,11 +19,14 @@ from tte_registry.engine.tte.constants import (
     LABELS_PER_CERTAINTY,
     MEASURED,
     MEASUREMENTS,
+    MOST_VARIETY,
     NEEDED,
+    ONSET,
     SHALLOW_WEIGHT,
     SHIFT,
     SLIGHT_SHIFT,
     TRUST,
+    VARIETY,
 )
 
 FULL_BATCH = 32
@@ -83,6 +86,9 @@ class RememberedStatistics:
         self._corrected = state.add("statistics.corrected", self._stored, learnt=False)
         self.count = state.zeros("statistics.count", learnt=False)
         """How many samples they remember."""
+        self._corrected_count = state.zeros("statistics.corrected_count", learnt=False)
+        self._variety = state.zeros("statistics.variety", learnt=False)
+        """How far one sample's moments lie from the remembered ones."""
         self.shift = state.zeros("statistics.shift", learnt=False)
         """From 0 to 1: how far the inputs have shifted."""
         self.correction = state.zeros("statistics.correction", learnt=False)
@@ -100,6 +106,11 @@ class RememberedStatistics:
     def batch_size(self) -> int:
         return self._network.signature.gathered(MEASURED)
 
+    @property
+    def enough(self) -> Tensor:
+        """How many samples tell a shift from chance. Large ones are measured in smaller batches."""
+        return self.batch_size + (MEASURED - self.batch_size) * VARIETY(self._variety)
+
     def measure(
         self,
         run: Callable[[Tensor, Statistics], Prediction],
@@ -111,32 +122,41 @@ class RememberedStatistics:
         before = run(samples, self._supplying(partial(self._note, raw)))
         with only_if((count > 0) & raw.isfinite().all(), self.tensors):
             mixture = self._remember(raw, count)
-            distance = self._distance(self._raw, stored, self.count)
+            distance = self._remembered_distance
             shifted = distance > SLIGHT_SHIFT.start
 
-            # Each image of a dense task holds many classes.
-            shares = self._shallowness + (1 - self._shallowness) * self._network.signature.dense
+            # Scenes that are alike hold the same many classes.
+            depth = self._network.signature.dense * (1 - VARIETY(self._variety))
+            shares = self._shallowness + (1 - self._shallowness) * depth
+            # Moments from before the correction began would mislead it.
+            self._corrected_count.add_(count).clamp_(max=self.count).mul_(shifted)
+            since = _Mixture(count / self._corrected_count.maximum(count))
             corrected, effect = self._corrected.clone(), torch.zeros_like(self._effect)
             if may_hold(shifted):
-                correct = partial(self._correct, corrected, mixture, shares)
+                correct = partial(self._correct, corrected, since, shares)
                 effect = _effect(before, run(samples & shifted, self._supplying(correct)))
             self._effect.lerp_(effect, mixture.weight)
             self._judge(distance)
 
             usable = shifted & corrected.isfinite().all()
             torch.where(usable, corrected, self._raw, out=self._corrected)
-            in_use = stored.lerp(self._corrected, shares * self.correction)
+            in_use = stored.lerp(
+                self._corrected, shares * self.correction * self._worth(self.count)
+            )
             self.record.copy_(
                 torch.cat([layer.flatten() for layer in in_use.split(self._widths, 1)])
             )
 
     def _remember(self, raw: Tensor, count: Tensor) -> "_Mixture":
-        """The old is forgotten when a new shift begins, or the one that is corrected has ended."""
-        novelty = self._distance(raw, self._raw, count)
-        ended = self.shift * (novelty > self._distance(raw, self._stored, count))
-        self.count.mul_(1 - SHIFT(novelty).maximum(ended)).add_(count)
-        mixture = _Mixture(count / self.count.clamp_(max=MEASUREMENTS * self.batch_size))
+        """The old is forgotten when a shift begins, gives way to another, or ends."""
+        novelty, worth = self._distance(raw, self._raw), self._worth(count)
+        distance = self._distance(raw, self._stored)
+        begun = ONSET(worth * distance) - ONSET(self._remembered_distance)
+        ended = worth * self.shift * (novelty > distance)
+        self.count.mul_(1 - torch.stack([begun, SHIFT(worth * novelty), ended]).amax()).add_(count)
+        mixture = _Mixture(count / self.count.clamp_(max=MEASUREMENTS * self.enough))
         mixture.pool(self._raw, raw)
+        self._variety.lerp_((count * novelty).clamp_(max=MOST_VARIETY), mixture.weight)
         return mixture
 
     def _judge(self, distance: Tensor) -> None:
@@ -149,7 +169,7 @@ class RememberedStatistics:
             self.correction.copy_(self.shift.copy_(SHIFT(distance)))
             return
         gain = self._surer.add(self.changed, alpha=CREDIT_PER_CHANGE)
-        proof = TRUST(gain * self.count / (self.count + self.batch_size))
+        proof = TRUST(gain * self.count / (self.count + self.enough))
         plain, proven = SHIFT(distance) * self._spatial, SLIGHT_SHIFT(distance) * proof
         torch.maximum(plain, proven, out=self.shift)
         if not self._network.signature.dense:  # Among pixels or many labels, most never change.
@@ -158,7 +178,14 @@ class RememberedStatistics:
 
     @property
     def tensors(self) -> list[Tensor]:
-        judged = self.count, self.shift, self.correction, self._effect
+        judged = (
+            self.count,
+            self._corrected_count,
+            self._variety,
+            self.shift,
+            self.correction,
+            self._effect,
+        )
         return [self.record, self._raw, self._corrected, *judged]
 
     def _supplying(self, supply: Callable[[slice, Tensor], Tensor]) -> Statistics:
@@ -183,11 +210,18 @@ class RememberedStatistics:
         pooled = mixture.pool(corrected[:, layer], moments)
         return self._stored[:, layer].lerp(pooled, shares[layer])
 
-    def _distance(self, one: Tensor, other: Tensor, samples: Tensor) -> Tensor:
+    def _worth(self, samples: Tensor) -> Tensor:
+        """From 0 to 1. Too few samples look far by chance, and count for less."""
+        return (samples / self.enough).clamp_(max=1)
+
+    @property
+    def _remembered_distance(self) -> Tensor:
+        return self._worth(self.count) * self._distance(self._raw, self._stored)
+
+    def _distance(self, one: Tensor, other: Tensor) -> Tensor:
         """Bhattacharyya's between normal distributions: the median layer's mean over channels.
 
-        A change of light or colour may show in the first third of the layers alone. Fewer
-        `samples` than a batch would look far by chance, and count for less.
+        A change of light or colour may show in the first third of the layers alone.
         """
         first, second = one[1] + EPS, other[1] + EPS
         apart = (one[0] - other[0]).square() / (first + second) / 4
@@ -196,7 +230,7 @@ class RememberedStatistics:
         layers = totals.diff(prepend=totals.new_zeros(1)) / self._layer_widths
         median = layers.sort().values[(len(layers) - 1) // 2]
         shallow = SHALLOW_WEIGHT * layers[: (len(layers) + 2) // 3].mean()
-        return median.maximum(shallow) * (samples / self.batch_size).clamp(max=1)
+        return median.maximum(shallow)
 
 
 def choose_statistics(

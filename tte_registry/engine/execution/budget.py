@@ -113,8 +113,9 @@ class Measuring(Waiting):
 
     def stride(self) -> int:
         if self._stride is None:  # It changes only with a measurement, and to read it stalls a GPU.
-            count, shifted = float(self._statistics.count), bool(self._statistics.shift > 0)
-            hurried = count < (FIRST_MEASUREMENTS if shifted else 1) * self.size
+            statistics = self._statistics
+            shifted = bool(statistics.shift > 0)
+            hurried = statistics.count < (FIRST_MEASUREMENTS if shifted else 1) * statistics.enough
             self._stride = 1 if hurried else SHIFTED_STRIDE if shifted else QUIET_STRIDE
         return self._stride
 

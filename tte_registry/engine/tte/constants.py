@@ -42,8 +42,11 @@ WILD = 4.0  # Times the usual input's root mean square. A white image has 2.6; o
 # BatchNorm's remembered statistics
 SHIFT = Ramp(0.02, 0.03)  # Bhattacharyya distance. One clean class gives up to 0.02, noise 0.03.
 SLIGHT_SHIFT = Ramp(0.008, 0.012)  # The same. Clean classes in a mix give up to 0.008.
+ONSET = Ramp(0.012, 0.02)  # The same. From here a measurement displaces quieter ones before it.
 SHALLOW_WEIGHT = 0.4  # Of the first layers' distance, which one class's colours take to 0.04.
 NEEDED = Ramp(0.2, 0.3)  # Share of labels that a correction changes. Below, it mostly did harm.
 LABELS_PER_CERTAINTY = 2.0  # What that share loses for each fall of the top probability.
 MEASURED = 16  # Samples of one measurement. Fewer would look shifted by chance.
 MEASUREMENTS = 16  # Measurements that are remembered. Fewer would follow runs of one class.
+VARIETY = Ramp(0.015, 0.025)  # Distance of one sample. Street scenes have 0.01, any photos 0.035.
+MOST_VARIETY = 0.04  # The same. A sample that is further off is more likely of another shift.
