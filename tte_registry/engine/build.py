@@ -70,7 +70,7 @@ def build_engine(
     stated = stated_task(plain, task, catalogue.tasks)
     if given["norm_stats"] == "batch":
         frozen_batch_norm.thaw(plain)
-    provide_statistics(hooks, plain, may_thaw=not (stated and stated.measures))
+    provide_statistics(hooks, plain, measures=bool(stated and stated.measures))
     lacks_norms = parameters is None and not find_layers(plain).norm
     stays_frozen = given["norm_stats"] == "auto" and not batch_norm_layers(plain)
     if lacks_norms and frozen_batch_norm.make_learnable(plain) and stays_frozen:
@@ -120,26 +120,23 @@ def build_engine(
     return Engine(network, hooks, layers, ranks, settings)
 
 
-def provide_statistics(hooks: Hooks, model: nn.Module, *, may_thaw: bool) -> None:
+def provide_statistics(hooks: Hooks, model: nn.Module, *, measures: bool) -> None:
     """Without any, a method that changes nothing else would be the source under another name."""
     name = hooks.only_implementing("tte_statistics")
     if not name or hooks.first("tte_statistics") == 0 or batch_norm_layers(model):
         return
-    lack = "the model has no BatchNorm layer; choose a method that learns, such as tent"
-    frozen_batch_norm.thaw(model)
-    if batch_norm_layers(model):
-        if may_thaw:
-            logger.warning(
-                "%s thaws the model's frozen BatchNorm, which can harm a model that was trained "
-                "with it frozen",
-                name,
-            )
-            return
-        lack = (
-            "the model's are frozen; choose a method that learns, such as tent, or thaw them with "
-            'norm_stats="batch", which can ruin a detector that was trained with them frozen'
+    frozen_batch_norm.thaw(model, first_only=measures)
+    if not batch_norm_layers(model):
+        raise TTEError(
+            f"{name} only changes BatchNorm's statistics, and the model has no BatchNorm layer; "
+            "choose a method that learns, such as tent"
         )
-    raise TTEError(f"{name} only changes BatchNorm's statistics, and {lack}")
+    logger.warning(
+        "%s thaws %sthe model's frozen BatchNorm, which can harm a model that was trained with "
+        "it frozen on images of another kind",
+        name,
+        "the first layer of " if measures else "",
+    )
 
 
 def refuse_need_of_logits(hooks: Hooks, catalogue: Catalogue) -> None:

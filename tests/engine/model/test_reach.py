@@ -149,14 +149,23 @@ def test_frozen_statistics_stay_although_they_fit_no_input(before, method):
     torch.testing.assert_close(adapter.predict(IMAGES[0]), model(IMAGES[0]))
 
 
-def test_norm_thaws_a_classifier_and_refuses_to_thaw_what_measures(caplog):
+def test_norm_thaws_a_classifier(caplog):
     model, images = net(FrozenBatchNorm2d), IMAGES + 2
     thawed, real = (run(tte.adapt(one, "norm"), images) for one in (model, net()))
     torch.testing.assert_close(thawed, real)
     assert caplog.text.count("norm thaws") == 1
     assert not torch.allclose(thawed[-1], model(images[-1]), atol=0.01)
-    with pytest.raises(tte.TTEError, match=r'are frozen; .* thaw them with norm_stats="batch"'):
-        tte.adapt(model, "norm", task="regression")
+
+
+def test_norm_thaws_only_the_first_layer_of_a_model_that_measures(caplog):
+    model = net(FrozenBatchNorm2d)
+    adapter = tte.adapt(model, "norm", task="regression")
+    run(adapter, IMAGES + 2)
+    assert "norm thaws the first layer" in caplog.text
+    exported = adapter.export()
+    assert type(exported[0][1]) is FrozenBatchNorm2d and exported[0][1].running_mean.any()
+    torch.testing.assert_close(exported[1].state_dict(), model[1].state_dict())
+    torch.testing.assert_close(adapter.predict(IMAGES[0]), exported(IMAGES[0]))
 
 
 def test_a_layer_that_only_looks_like_frozen_batch_norm_is_left_alone():

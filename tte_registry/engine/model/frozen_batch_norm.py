@@ -1,7 +1,8 @@
 """Detectors fix BatchNorm as a scale and a shift. On request it is BatchNorm again.
 
 Only on request: the layers before it were fine-tuned after it was fixed, so its statistics may no
-longer describe even clean inputs. Measuring them anew costs DETR most of its precision.
+longer describe even clean inputs. Measuring them all anew costs DETR most of its precision. The
+first layer follows a convolution that fine-tuning mostly leaves alone, and is the safest to thaw.
 """
 
 from typing import Any
@@ -24,7 +25,7 @@ class Thawed(nn.BatchNorm2d):
         return output
 
 
-def thaw(model: nn.Module) -> None:
+def thaw(model: nn.Module, *, first_only: bool = False) -> None:
     """Such a layer is known by its buffers, and by computing what BatchNorm would."""
     layer: Any
     for layer in model.modules():
@@ -45,6 +46,8 @@ def thaw(model: nn.Module) -> None:
         layer.__class__ = Thawed
         if not torch.allclose(layer(x), expected, rtol=0.01, atol=0.01 * float(expected.std())):
             layer.__class__, layer.__dict__ = layer.frozen_class, before
+        elif first_only:
+            return
 
 
 def make_learnable(model: nn.Module) -> bool:
