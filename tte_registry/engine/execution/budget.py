@@ -109,13 +109,12 @@ class Measuring(Waiting):
 
     @property
     def size(self) -> int:
-        return self._statistics.batch_size
+        return self._statistics.drift.batch_size
 
     def stride(self) -> int:
         if self._stride is None:  # It changes only with a measurement, and to read it stalls a GPU.
-            statistics = self._statistics
-            shifted = bool(statistics.shift > 0)
-            hurried = statistics.count < (FIRST_MEASUREMENTS if shifted else 1) * statistics.enough
+            drift, shifted = self._statistics.drift, bool(self._statistics.shift > 0)
+            hurried = drift.count < (FIRST_MEASUREMENTS if shifted else 1) * drift.enough
             self._stride = 1 if hurried else SHIFTED_STRIDE if shifted else QUIET_STRIDE
         return self._stride
 

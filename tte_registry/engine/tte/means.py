@@ -28,6 +28,11 @@ class RecentMean:
         return self._sums[0] / (self._sums[1] + self._prior)
 
 
+def count_votes(logits: Tensor, weights: Tensor) -> Tensor:
+    """[K], from `weighted_rows`."""
+    return weights.new_zeros(logits.shape[1]).index_add_(0, logits.argmax(1), weights)
+
+
 def weighted_rows(prediction: Prediction) -> tuple[Tensor, Tensor]:
     """The logits as [rows, K], and each row's weight. A sample's valid rows share a weight of 1."""
     logits, valid = prediction

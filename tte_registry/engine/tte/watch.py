@@ -16,7 +16,7 @@ from tte_registry.engine.passes.passes import Prediction
 from tte_registry.engine.passes.ranks import Ranks
 from tte_registry.engine.state import State
 from tte_registry.engine.tte import constants as c
-from tte_registry.engine.tte.means import RecentMean, weighted_rows
+from tte_registry.engine.tte.means import RecentMean, count_votes, weighted_rows
 
 
 class Reading(NamedTuple):
@@ -57,6 +57,11 @@ class Watch:
         return c.DOUBT(self._doubt.value) if self._given_doubt is None else self._given_doubt
 
     @property
+    def _goodwill(self) -> Tensor | float:
+        """From 0 to 1: how far a gentle method gets its credit, and the benefit of the doubt."""
+        return 1 - c.SKEW(self._votes.value.amax()) if self._gentle else 0.0
+
+    @property
     def leeway(self) -> Tensor:
         """From 0 to 1: how far the classes may be evened out."""
         return self.trust * self.freedom
@@ -77,7 +82,7 @@ class Watch:
         weights = weights * weight
         samples = self._ranks.sum(weights.sum())
         self._doubt.add(self._ranks.sum(weights @ entropy), samples, samples)
-        votes = weights.new_zeros(logits.shape[1]).index_add_(0, probs.argmax(1), weights)
+        votes = count_votes(logits, weights)
         self._votes.add(self._ranks.sum(votes), samples.expand_as(votes), samples)
 
     def compare(self, adapter: Prediction, source: Prediction, weight: Tensor | float) -> None:
@@ -94,7 +99,7 @@ class Watch:
         credible = plausible / self._won.value[ours].clamp_min(plausible)
 
         belief = our_probs.lerp(their_probs, 0.5).gather(1, torch.stack([ours, theirs], 1))
-        gains = credible * (belief[:, 0] + c.CREDIT_PER_CHANGE * self._gentle) - belief[:, 1]
+        gains = credible * (belief[:, 0] + c.CREDIT_PER_CHANGE * self._goodwill) - belief[:, 1]
         changed = weights * (ours != theirs)
         self._gain.add(self._ranks.sum(changed @ gains), samples, samples)
         self._changed.add(self._ranks.sum(changed.sum()), samples, samples)
@@ -102,11 +107,11 @@ class Watch:
     def decide(self) -> Tensor:
         """Set the trust, and say whether the adapter has collapsed.
 
-        A source that is sure of itself, or of one class, is left only for a gain. One that is in
-        doubt needs no proof.
+        A source that is sure of itself, or favours one class, is left only for a gain. One that
+        is in doubt needs no proof.
         """
         self.freedom.copy_(1 - c.DOMINANCE(self._votes.value.amax()))
-        gain, benefit = self._gain.value, self.doubt * self.freedom
-        credited = gain.minimum(gain * self.pace).add_(benefit, alpha=c.TRUST.end * self._gentle)
+        gain, benefit = self._gain.value, self.doubt * self._goodwill
+        credited = gain.minimum(gain * self.pace).add_(benefit, alpha=c.TRUST.end)
         self.trust.copy_(c.TRUST(credited))
         return gain < c.ALARM
