@@ -26,6 +26,8 @@ MODELS = {
     "convnext": "convnext_atto.d2_in1k",
     "resnet18": "resnet18.a1_in1k",
     "mobilenet": "mobilenetv3_small_100.lamb_in1k",
+    "mobilenet2": "mobilenetv2_100.ra_in1k",
+    "regnet": "regnety_002.pycls_in1k",
 }
 VISION_TRANSFORMERS = ("vit", "deit")
 SKEW = 0.55

@@ -39,7 +39,8 @@ def table(headings: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
 
 
 def label(stream: Stream) -> str:
-    return stream.name.replace("/none", "").replace("/", ", ") + (" (clean)" * stream.clean)
+    name = re.sub(r"/none(\+none)*/", "/", stream.name)
+    return name.replace("/", ", ") + (" (clean)" * stream.clean)
 
 
 def cost(rows: Iterable[Row]) -> float:
@@ -82,6 +83,15 @@ def gauges(half: Results) -> str:
         shares = (f"{auto[name]:.2f}" for name in ("shift", "cost"))
         lines.append([label(stream), gain, float(auto["gain"]), *shares, f"{cost([auto]):.2f}"])
     return table(["Stream", "True gain", "`gain`", "`shift`", "`cost`", "Timed cost"], lines)
+
+
+def onsets(half: Results) -> str:
+    lines = []
+    for stream, rows in half.items():
+        source, auto = (rows[name]["top_1"] for name in ("source", "auto"))
+        shifts = " / ".join(f"{shift:.2f}" for shift in rows["auto"]["shift_by_quarter"])
+        lines.append([label(stream), source, auto, float(rows["auto"]["gain"]), shifts])
+    return table(["Stream", "source", "auto", "`gain`", "`shift`, by quarter"], lines)
 
 
 def ablations(half: Results) -> str:
@@ -146,6 +156,7 @@ def main() -> None:
         "summary": summary(held_out),
         "held-out": accuracies(held_out),
         "gauges": gauges(held_out),
+        "onsets": onsets(results("onset")),
         "ablations": ablations(held_out),
         "scenes": scenes(),
     }

@@ -60,7 +60,13 @@ def measure(answer: Answer, source: Answer, stream: Material, batch_size: int) -
             for name in GAUGES
             if stats.get(name) is not None
         },
+        **({} if stats.get("shift") is None else {"shift_by_quarter": _by_quarter(readings)}),
     }
+
+
+def _by_quarter(readings: list[Row]) -> list[float]:
+    shifts = torch.tensor([reading["shift"] for reading in readings])
+    return [round(part.mean().item(), 2) for part in shifts.tensor_split(4)]
 
 
 def stored_rows(path: Path = ROWS) -> list[Row]:

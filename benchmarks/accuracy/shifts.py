@@ -83,6 +83,36 @@ def snow(images: Tensor, generator: torch.Generator) -> Tensor:
     )
 
 
+def banding(images: Tensor, generator: torch.Generator) -> Tensor:
+    """Each row has an offset of its own, as from a sensor's read-out."""
+    return images + 0.08 * torch.randn(len(images), 1, images.shape[2], 1, generator=generator)
+
+
+def haze(images: Tensor, generator: torch.Generator) -> Tensor:
+    """As through a smeared lens."""
+    return images.lerp(F.avg_pool2d(images, 9, 1, 4, count_include_pad=False), 0.7)
+
+
+def posterisation(images: Tensor, generator: torch.Generator) -> Tensor:
+    return (3 * images).round() / 3
+
+
+def blocks(images: Tensor, generator: torch.Generator) -> Tensor:
+    """Each block of 4 × 4 pixels has a colour cast, as in a starved video stream."""
+    casts = torch.randn(len(images), 3, *(n // 4 for n in images.shape[2:]), generator=generator)
+    return images + 0.1 * F.interpolate(casts, images.shape[2:])
+
+
+def halo(images: Tensor, generator: torch.Generator) -> Tensor:
+    """Too much sharpening."""
+    return images + 4 * (images - T.gaussian_blur(images, [7, 7], [1.5, 1.5]))
+
+
+def smear(images: Tensor, generator: torch.Generator) -> Tensor:
+    """Downward, over seven pixels."""
+    return F.avg_pool2d(images, (7, 1), 1, (3, 0), count_include_pad=False)
+
+
 def none(images: Tensor, generator: torch.Generator) -> Tensor:
     return images
 
@@ -92,5 +122,6 @@ SHIFTS: dict[str, Shift] = {
     for shift in (
         *(none, noise, contrast, blur, impulses, fog, motion, darkness, jpeg),
         *(pixelation, speckle, glare, ripples, tint, zoom, snow),
+        *(banding, haze, posterisation, blocks, halo, smear),
     )
 }

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Half = Literal["tuning", "validation", "held-out"]
+Half = Literal["tuning", "validation", "held-out", "onset"]
 Order = Literal["shuffled", "by class", "skewed"]
 
 
@@ -50,6 +50,15 @@ TUNING = _half(
     ("resnet20", 32, "cifar10", "blur", "shuffled", 64, 2000),
     ("resnet20", 32, "cifar10", "none", "by class", 8, 2000, CLEAN),
     ("resnet20", 32, "cifar10", "noise none contrast blur", "skewed", 8, 2400),
+    ("regnet", 224, "photos", "none haze", "shuffled", 8, 2000),
+    ("regnet", 224, "photos", "none posterisation", "shuffled", 64, 2000),
+    ("regnet", 128, "pacs-photo", "none none", "by class", 8, 1120, CLEAN),
+    ("resnet20", 32, "cifar10", "none banding", "by class", 8, 4000),
+    ("resnet20", 32, "cifar10", "none haze", "skewed", 64, 4000),
+    ("resnet20", 32, "cifar10", "none posterisation", "shuffled", 8, 4000),
+    ("resnet20", 32, "cifar10", "none none", "by class", 8, 4000, CLEAN),
+    ("resnet20", 32, "cifar10", "fog", "skewed", 64, 4000),
+    ("convnext", 96, "pacs-photo", "noise", "skewed", 64, 3000),
 )
 VALIDATION = _half(
     "validation",
@@ -86,4 +95,17 @@ HELD_OUT = _half(
     ("resnet20", 32, "cifar10", "none", "skewed", 64, 2000, CLEAN),
     ("resnet20", 32, "cifar10", "snow none zoom pixelation", "by class", 8, 2400),
 )
-STREAMS = TUNING + VALIDATION + HELD_OUT
+# Held out too. Each starts clean, as a deployed model's does.
+ONSET = _half(
+    "onset",
+    ("deit", 224, "photos", "none blocks", "shuffled", 8, 1600),
+    ("convnext", 128, "pacs-photo", "none smear", "skewed", 64, 4000),
+    ("mobilenet2", 224, "photos", "none blocks", "shuffled", 8, 2000),
+    ("mobilenet2", 224, "photos", "none halo", "shuffled", 64, 2000),
+    ("mobilenet2", 128, "pacs-photo", "none none", "by class", 8, 1120, CLEAN),
+    ("resnet20", 32, "cifar10", "none smear", "skewed", 64, 8000),
+    ("resnet20", 32, "cifar10", "none halo", "by class", 8, 4000),
+    ("resnet20", 32, "cifar10", "none blocks", "shuffled", 8, 4000),
+    ("resnet20", 32, "cifar10", "none none", "by class", 32, 4000, CLEAN),
+)
+STREAMS = TUNING + VALIDATION + HELD_OUT + ONSET

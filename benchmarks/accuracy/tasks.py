@@ -2,7 +2,7 @@
 
     python -m benchmarks.accuracy.tasks tokens
     python -m benchmarks.accuracy.tasks speech --data LIBRISPEECH
-    python -m benchmarks.accuracy.tasks detection --data COCO --samples 64 --methods auto actmad
+    python -m benchmarks.accuracy.tasks detection --data COCO --methods source auto norm actmad
     python -m benchmarks.accuracy.tasks zero_shot --data PACS/sketch --samples 280
 
 LIBRISPEECH holds clips at 16 kHz, and `transcripts.tsv` with a path and a text on each line. COCO
@@ -26,6 +26,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms.functional import pil_to_tensor
 
 import tte_registry as tte
+from benchmarks.accuracy.shifts import SHIFTS
 from benchmarks.rows import Row, store
 
 NER = "dslim/bert-base-NER"
@@ -33,7 +34,7 @@ WAV2VEC2 = "facebook/wav2vec2-base-960h"
 DETR = "facebook/detr-resnet-50"
 CLIP = "timm/vit_base_patch32_clip_224.openai"
 SPEECH_NOISE = 0.01
-IMAGE_NOISE = 0.12  # The second of ImageNet-C's five severities.
+IMAGE_SHIFTS = ["none", "noise", "impulses", "contrast", "fog", "darkness", "blur"]
 IMAGE_SIZE = {"height": 360, "width": 480}
 SENTENCES = [
     ["ada lovelace met charles babbage in london", "nokia is finnish"],
@@ -96,7 +97,7 @@ def speech(args: argparse.Namespace) -> Iterator[Row]:
 
 
 def detection(args: argparse.Namespace) -> Iterator[Row]:
-    """Named methods run as published. The images beyond `--samples` are their clean data."""
+    """The second half of the images is scored. The first is clean data, and was tried on."""
     from torchmetrics.detection import MeanAveragePrecision
 
     model = hf.AutoModelForObjectDetection.from_pretrained(DETR)
@@ -104,23 +105,25 @@ def detection(args: argparse.Namespace) -> Iterator[Row]:
     names = (args.data / "classes.txt").read_text("utf-8").splitlines()
     labels = torch.tensor([model.config.label2id[name] for name in names])
     every = sorted((args.data / "images").iterdir())
-    paths = every[: args.samples]
+    half = len(every) // 2
+    paths = every[half:][: args.samples]
     truths = [_boxes(args.data / "boxes" / f"{path.stem}.txt", labels) for path in paths]
     pixels = [pil_to_tensor(Image.open(path).convert("RGB")) / 255 for path in every]
-    clean, others = pixels[: len(paths)], pixels[len(paths) :]
+    clean, others = pixels[half:][: args.samples], pixels[:half]
 
     def batches(images: list[Tensor]) -> Iterator[Any]:
         for start in range(0, len(images), args.batch_size):
             batch = images[start : start + args.batch_size]
             yield processor(batch, do_rescale=False, return_tensors="pt")
 
-    for noise in args.noise:
-        images = [(x + noise * _normal(x, seed)).clamp(0, 1) for seed, x in enumerate(clean)]
+    for shift in args.shifts:
+        generator = torch.Generator().manual_seed(0)
+        images = [SHIFTS[shift](x[None], generator)[0].clamp(0, 1) for x in clean]
         variants = {}
         for method in args.methods:
-            options: dict[str, Any] = {} if method == "auto" else {"ensemble": False}
-            if "source" in tte.method_options(method):
-                options["source"] = list(map(dict, batches(others)))
+            options: dict[str, Any] = {}
+            if "source" in tte.method_options(method):  # It runs as published.
+                options = {"source": list(map(dict, batches(others))), "ensemble": False}
             adapting, found = tte.adapt(model, method, **options).as_model(), []
             for batch in batches(images):
                 output = adapting(**batch)
@@ -128,7 +131,7 @@ def detection(args: argparse.Namespace) -> Iterator[Row]:
                 found += processor.post_process_object_detection(output, 0.0, sizes)
             score = MeanAveragePrecision()(found, truths)
             variants[method] = {"ap": float(score["map"]), "ap_50": float(score["map_50"])}
-        case = f"{DETR}, {len(paths)} images, batch {args.batch_size}, noise {noise}"
+        case = f"{DETR}, {len(paths)} images, batch {args.batch_size}, shift {shift}"
         yield {"case": case, "variants": variants}
 
 
@@ -193,7 +196,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path)
     parser.add_argument("--samples", type=int, help="by default, all")
     parser.add_argument("--methods", nargs="+", default=["source", "auto"])
-    parser.add_argument("--noise", nargs="+", type=float, default=[0.0, IMAGE_NOISE])
+    parser.add_argument("--shifts", nargs="+", choices=SHIFTS, default=IMAGE_SHIFTS)
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--out", type=Path, default=Path("results/tasks.jsonl"))
     args = parser.parse_args()

@@ -137,6 +137,17 @@ def test_a_shift_shows_soon_however_long_the_quiet_before_it():
     assert adapter.stats.shift == 1
 
 
+@pytest.mark.parametrize("one_class", [False, True])
+def test_a_slight_shift_shows_soon_unless_a_run_of_one_class_explains_it(one_class):
+    model = expects_standard_normal(nn.Flatten(), nn.Linear(5 * 64, 100))
+    model[-1].bias.data[0] += 100 * one_class
+    adapter, images = tte.adapt(model, "norm"), randn(85, 64, 8, 8, 8)
+    with patch.object(statistics, "_effect", return_value=torch.tensor([0.5, 0.1])):
+        run(adapter, images[:60])
+        run(adapter, images[60:] + 0.34)
+    assert (adapter.stats.shift > 0.5) != one_class
+
+
 @pytest.mark.parametrize("execution", EXECUTIONS)
 def test_two_unrelated_images_of_a_dense_task_are_no_shift(execution):
     model, colours = expects_standard_normal(), randn(100, 2, 8, 1, 1)

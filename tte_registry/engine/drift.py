@@ -41,9 +41,7 @@ class Drift:
         """Of how many samples."""
         self._spread = state.zeros("statistics.spread", learnt=False)
         """How far one sample's moments lie from them."""
-        self.suspicion = state.zeros("statistics.suspicion", learnt=False)
-        """From 0 to 1: how far the last samples are off, beyond what their classes explain."""
-        self.tensors = [self.moments, self.count, self._spread, self.suspicion]
+        self.tensors = [self.moments, self.count, self._spread]
 
     @property
     def batch_size(self) -> int:
@@ -74,10 +72,10 @@ class Drift:
         """A measurement, beside the known `shift`. The old ones are forgotten for four reasons."""
         novelty, distance = (self._between(moments, old) for old in (self.moments, self._stored))
         worth = self.worth(count)
-        unexplained = worth * (distance - c.ONE_CLASS * _sameness(answers))
-        suspicion, remembered = c.UNEXPLAINED(unexplained) * self.spatial, self.distance
+        beyond_classes = worth * (distance - c.ONE_CLASS * _sameness(answers))
+        slight, remembered = c.UNEXPLAINED(beyond_classes) * self.spatial, self.distance
         reasons = (
-            suspicion - c.SLIGHT_SHIFT(remembered),  # A slight shift begins.
+            slight - c.SLIGHT_SHIFT(remembered),  # A slight shift begins.
             c.ONSET(worth * distance) - c.ONSET(remembered),  # A plain one does.
             c.SHIFT(worth * novelty),  # It gives way to another.
             worth * shift * (novelty > distance),  # It has ended.
@@ -87,7 +85,6 @@ class Drift:
         mixture = Mixture(count / self.count.clamp_(max=c.MEASUREMENTS * self.enough))
         mixture.pool(self.moments, moments)
         self._spread.lerp_((count * novelty).clamp_(max=c.LARGEST_SPREAD), mixture.weight)
-        self.suspicion.lerp_(suspicion, mixture.weight.clamp_min(0.5))
         return mixture
 
     def _between(self, one: Tensor, other: Tensor) -> Tensor:

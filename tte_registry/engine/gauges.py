@@ -28,7 +28,7 @@ def read_stats(engine: Engine) -> Stats:
         agreement *= 1 - changed
         classes = max(FEWEST_CLASSES, engine.network.signature.num_classes)
         gain += PER_LABEL_THAT_STATISTICS_CHANGE / classes**0.5 * changed
-        shift = float(statistics.shift.maximum(statistics.drift.suspicion))
+        shift = float(statistics.shift)
     stats = replace(stats, adapted_share=adapted / answered, shift=shift)
     has_labels = engine.network.interface.task.has_logits
     return replace(stats, agreement=agreement, gain=100 * gain) if has_labels else stats

@@ -99,6 +99,19 @@ def test_an_adapter_that_has_collapsed_must_prove_more(pace, trusted):
     assert (adapter.state_dict()["watch.trust"] > 0) == trusted
 
 
+@pytest.mark.parametrize(("top_share", "trusted"), [(0.1, True), (0.3, False)])
+def test_where_one_class_is_common_doubt_is_no_reason_to_trust(top_share, trusted):
+    adapter = tte.adapt(mlp(), lr=0.0)
+    run(adapter, randn(32, 32, 8))
+    state = adapter.state_dict()
+    shares = torch.tensor([top_share, *[(1 - top_share) / 9] * 9])
+    state["watch.votes"][0] = shares * state["watch.votes"][1]
+    adapter.load_state_dict(state)
+    adapter(randn(1, 8))
+    assert adapter.stats.shift == 1
+    assert (adapter.state_dict()["watch.trust"] > 0) == trusted
+
+
 def test_a_method_that_collapses_at_once_never_answers():
     model, batches = digit_network(), list(DigitStream("clean", 8, 0, 1, 128).batches())
     source, unwatched = accuracy(model, batches), tte.Ensemble(watch=False)
