@@ -139,8 +139,10 @@ def test_a_shift_shows_soon_however_long_the_quiet_before_it():
 
 @pytest.mark.parametrize("one_class", [False, True])
 def test_a_slight_shift_shows_soon_unless_a_run_of_one_class_explains_it(one_class):
-    model = expects_standard_normal(nn.Flatten(), nn.Linear(5 * 64, 100))
-    model[-1].bias.data[0] += 100 * one_class
+    model = expects_standard_normal(nn.Flatten(), nn.Linear(5 * 64, 64))
+    # The class is the brightest position, which no offset changes.
+    model[-1].weight.data = torch.eye(64).repeat(1, 5)
+    model[-1].bias.data = 100.0 * one_class * torch.eye(64)[0]
     adapter, images = tte.adapt(model, "norm"), randn(85, 64, 8, 8, 8)
     with patch.object(statistics, "_effect", return_value=torch.tensor([0.5, 0.1])):
         run(adapter, images[:60])

@@ -4,6 +4,7 @@ import torch
 
 import tte_registry as tte
 from tests.support.models import mlp, randn
+from tte_registry.engine.tte.constants import WATCH_EVERY
 
 BATCH_SIZE, UNSURE_STEPS, SURE_STEPS, RUINOUS_STEPS = 64, 4, 20, 8
 
@@ -33,7 +34,10 @@ def course_batches():
     """First inputs of which the source is unsure, and then ones of which it is sure."""
     pool = randn(8000, 8)
     by_doubt = pool[mlp()(pool).softmax(1).amax(1).argsort()]
-    unsure = by_doubt[: BATCH_SIZE * UNSURE_STEPS]
+    # Doubt earns no trust where one class is common, so they take turns in the watched rows.
+    votes = torch.nn.functional.one_hot(mlp()(by_doubt).argmax(1))
+    unsure = by_doubt[(votes.cumsum(0) * votes).sum(1).argsort(stable=True)]
+    unsure = torch.stack(unsure[: BATCH_SIZE * UNSURE_STEPS].chunk(WATCH_EVERY), 1).flatten(0, 1)
     sure = by_doubt[-BATCH_SIZE * (SURE_STEPS + RUINOUS_STEPS) :]
     return torch.cat([unsure, sure[randn(len(sure)).argsort()]]).split(BATCH_SIZE)
 
