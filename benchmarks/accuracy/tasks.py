@@ -108,8 +108,10 @@ def detection(args: argparse.Namespace) -> Iterator[Row]:
     half = len(every) // 2
     paths = every[half:][: args.samples]
     truths = [_boxes(args.data / "boxes" / f"{path.stem}.txt", labels) for path in paths]
-    pixels = [pil_to_tensor(Image.open(path).convert("RGB")) / 255 for path in every]
-    clean, others = pixels[half:][: args.samples], pixels[:half]
+    clean, others = (
+        [pil_to_tensor(Image.open(path).convert("RGB")) / 255 for path in some]
+        for some in (paths, every[:half])
+    )
 
     def batches(images: list[Tensor]) -> Iterator[Any]:
         for start in range(0, len(images), args.batch_size):

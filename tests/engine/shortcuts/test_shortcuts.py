@@ -50,10 +50,10 @@ def in_place_activations():
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(4, 5))
 
 
-def convolutions(adapter, images):
+def flops(adapter, images):
     with FlopCounterMode(display=False) as counter:
         adapter(images)
-    return counter.get_flop_counts()["Global"][torch.ops.aten.convolution]
+    return counter.get_flop_counts()["Global"]
 
 
 def swin():
@@ -104,9 +104,7 @@ def test_the_backward_pass_costs_only_the_selected_rows():
     def operations(method):
         adapter = tte.adapt(model, method, ensemble=False)
         adapter(images)
-        with FlopCounterMode(display=False) as counter:
-            adapter(images)
-        return counter.get_flop_counts()["Global"]
+        return flops(adapter, images)
 
     every, two = operations("tent"), operations(["tent", TwoRows()])
     assert two[torch.ops.aten.convolution] == every[torch.ops.aten.convolution]
@@ -135,7 +133,8 @@ def test_pointwise_convolutions_are_linear_layers(batch_size):
     torch.testing.assert_close(
         adapter.state_dict()["weights"], baseline.weights(), atol=1e-5, rtol=0
     )
-    assert convolutions(adapter, images[0]) < convolutions(baseline, images[0])
+    ours, plain = (flops(one, images[0])[torch.ops.aten.convolution] for one in (adapter, baseline))
+    assert ours < plain
 
 
 def test_a_product_over_tokens_may_be_changed_in_place():
